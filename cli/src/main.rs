@@ -1,0 +1,3 @@
+//! The `fanfold` program.
+
+fn main() {}

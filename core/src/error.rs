@@ -1,0 +1,136 @@
+//! The one error type.
+
+use std::fmt::Display;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{DataType, Description, ReduceOp};
+
+/// The result of anything in Fanfold that can fail.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a call failed. The message names the rank at fault and says what to do.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "each variant's message explains its fields")]
+pub enum Error {
+    /// A setting is missing or cannot be used.
+    #[error("{name}: {problem}")]
+    Setting { name: String, problem: String },
+
+    /// A rank number is not below the world size.
+    #[error("rank {rank} is outside a world of {world}: ranks count from 0 and stay below the world size")]
+    RankOutsideWorld { rank: usize, world: usize },
+
+    /// Two processes joined as the same rank.
+    #[error(
+        "two processes joined as rank {rank}: give each process its own rank, and each job its own rendezvous"
+    )]
+    DuplicateRank { rank: usize },
+
+    /// Ranks were started with different world sizes.
+    #[error(
+        "rank {rank} has world size {world}, but rank 0 has {expected}: start every rank with the same one"
+    )]
+    WorldsDisagree { rank: usize, world: usize, expected: usize },
+
+    /// The other end of a connection holds a different secret.
+    #[error(
+        "{peer} holds a different secret: give every rank the same FANFOLD_SECRET or FANFOLD_SECRET_FILE"
+    )]
+    WrongSecret { peer: String },
+
+    /// The other end of a connection speaks another version of the protocol.
+    #[error(
+        "{peer} speaks protocol version {theirs}, and this rank {ours}: build every rank with the same Fanfold"
+    )]
+    ProtocolVersion { peer: String, theirs: u32, ours: u32 },
+
+    /// The ranks could not meet.
+    #[error("could not join the job: {problem}")]
+    Join { problem: String },
+
+    /// No allowed transport connects two ranks.
+    #[error("no transport connects rank {rank} and rank {peer}: {problem}")]
+    NoTransport { rank: usize, peer: usize, problem: String },
+
+    /// A bitwise operator was asked of floating-point elements.
+    #[error("{op:?} is a bitwise operator and {dtype} is a float: use an integer type, or another operator")]
+    BitwiseOnFloats { op: ReduceOp, dtype: DataType },
+
+    /// An argument's length does not fit the call.
+    #[error("rank {rank} passed {passed} elements as {what}, where {expected} were expected")]
+    Length { rank: usize, what: String, passed: usize, expected: usize },
+
+    /// A range does not lie inside its buffer.
+    #[error("the range {start}..{end} is not inside a buffer of {len} elements")]
+    Range { start: usize, end: usize, len: usize },
+
+    /// Two ranks made different calls at the same point of a lane.
+    #[error(
+        "rank {} called {}, but rank {} called {}: every rank must make the same calls in the same order",
+        .ranks[0], .calls[0], .ranks[1], .calls[1]
+    )]
+    Mismatch { ranks: [usize; 2], calls: [Description; 2] },
+
+    /// A rank left a call that the others needed, which closed the lane.
+    #[error("rank {rank} dropped its call before it finished, which closed the lane: go on in another lane")]
+    Cancelled { rank: usize },
+
+    /// A rank could not do its part of a call, which closed the lane.
+    #[error("rank {rank} failed, which closed the lane: {cause}")]
+    Failed { rank: usize, cause: String },
+
+    /// A call passed its deadline.
+    #[error("timed out after {after:?}: rank {rank} {}", if *.entered {
+        "entered the call but stopped advancing it: see whether it is stuck, or awaits its calls in another order"
+    } else {
+        "never entered the call: see whether it is stuck or skipped the call, or allow a longer timeout"
+    })]
+    Timeout { rank: usize, entered: bool, after: Duration },
+
+    /// A rank has exited, closed its communicator or become unreachable.
+    #[error("rank {rank} is gone ({cause}): see its output for the reason")]
+    PeerGone { rank: usize, cause: String },
+
+    /// This rank's communicator has been closed.
+    #[error("the communicator is closed: make every call before `close`")]
+    Closed,
+
+    /// Memory could not be allocated.
+    #[error("out of memory for {bytes} bytes: {cause}")]
+    OutOfMemory { bytes: u128, cause: String },
+
+    /// A GPU or its driver failed, or is missing.
+    #[error("GPU {ordinal}: {problem}")]
+    Gpu { ordinal: usize, problem: String },
+
+    /// The call is valid, but there is no path that can carry it.
+    #[error("{problem}")]
+    Unsupported { problem: String },
+
+    /// The operating system refused something.
+    #[error("could not {action}: {cause}")]
+    System { action: String, cause: String },
+
+    /// An actor panicked. This is a fault in Fanfold.
+    #[error("the {actor} actor failed ({cause}): this is a bug in Fanfold, please report it")]
+    ActorFailed { actor: String, cause: String },
+}
+
+impl Error {
+    /// An [`Error::System`]. `action` completes "could not ...".
+    #[doc(hidden)]
+    #[cold]
+    pub fn system(action: impl Display, cause: impl Display) -> Self {
+        Self::System { action: action.to_string(), cause: cause.to_string() }
+    }
+
+    /// An [`Error::PeerGone`].
+    #[doc(hidden)]
+    #[cold]
+    pub fn peer_gone(rank: usize, cause: impl Display) -> Self {
+        Self::PeerGone { rank, cause: cause.to_string() }
+    }
+}

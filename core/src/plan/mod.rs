@@ -1,0 +1,9 @@
+//! Plans: what one rank does in a collective, as data.
+//!
+//! A buffer is divided into **blocks**. A **plan** is a list of **stages** on runs of blocks, grouped
+//! into **rounds**. It knows no count, element type, transport or device. The pipeline cuts the data
+//! into **chunks** and runs the whole plan once for each, with later rounds trailing earlier ones.
+
+mod stage;
+
+pub use stage::{Action, Cut, MAX_OPERANDS, Operand, Place, Plan, Register, Span, Stage};

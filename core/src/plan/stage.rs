@@ -1,0 +1,120 @@
+//! The form of a plan.
+
+use crate::Width;
+
+/// The most values that one stage combines.
+pub const MAX_OPERANDS: usize = 8;
+
+/// One rank's share of a collective.
+///
+/// Stages run in order, and each waits for its data. The pipeline relies on these rules:
+/// - Stages are sorted by round, and a round's sends come before its other stages.
+/// - A send is received in the round of the same number, in the order sent, at the same width and
+///   length. A stage takes data from a peer at most once.
+/// - The rank sends at least once to, and receives at least once from, each rank it deals with at
+///   all, and it deals with all its neighbours in the fixed graph.
+/// - Its last stage depends, through any chain of sends, on every rank having begun.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Plan {
+    /// How the buffers divide into blocks.
+    pub cut: Cut,
+    /// The stages, in the order they run.
+    pub stages: Vec<Stage>,
+    /// The registers that [`Place::Scratch`] refers to.
+    pub scratch: Vec<Register>,
+}
+
+/// How buffers divide into blocks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Cut {
+    /// Each element is on its own, as in an all-reduce. A chunk is a contiguous piece of the buffer,
+    /// divided into this many blocks. The last ones may be short or empty, so a value keeps its
+    /// block number wherever it goes.
+    Even(usize),
+    /// Block N is the part that belongs to rank N, and a chunk is the same slice of every block. A
+    /// buffer that holds one part holds only the block with the rank's own number.
+    Parts,
+}
+
+/// An action and the round it belongs to.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Stage {
+    /// Counted alike on every rank, from 0. A rank may have no stage in a round.
+    pub round: usize,
+    /// What to do.
+    pub action: Action,
+}
+
+/// What a stage does.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[allow(missing_docs, reason = "the variants explain their fields")]
+pub enum Action {
+    /// Sends `span` to a rank. [`Span::SIGNAL`] sends no data, but still arrives.
+    Send { to: usize, span: Span },
+    /// Stores what a rank sent in `span`.
+    Receive { from: usize, span: Span },
+    /// Copies local blocks to others of the same width.
+    Copy { from: Span, into: Span },
+    /// Combines up to [`MAX_OPERANDS`] operands as a tree, split at the largest power of two below
+    /// their number. A result of [`Width::Element`] is finished: divided if an average, and rounded.
+    Reduce { operands: Vec<Operand>, into: Span },
+}
+
+/// An input of [`Action::Reduce`], as long as its result.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs, reason = "the variants explain their fields")]
+pub enum Operand {
+    /// Blocks on this rank.
+    Local(Span),
+    /// What a rank sent, read where it arrives.
+    Incoming { from: usize, width: Width },
+}
+
+/// A run of consecutive blocks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Span {
+    /// Where the blocks are.
+    pub place: Place,
+    /// The number of the first.
+    pub first: usize,
+    /// How many there are.
+    pub blocks: usize,
+}
+
+impl Span {
+    /// No blocks, for a stage that only orders ranks.
+    pub const SIGNAL: Self = Self { place: Place::Output, first: 0, blocks: 0 };
+}
+
+/// Memory that a plan refers to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Place {
+    /// The caller's input, never written. In an in-place call it is the same memory as the output.
+    Input,
+    /// The caller's output.
+    Output,
+    /// The register with this index in [`Plan::scratch`].
+    Scratch(usize),
+}
+
+/// Temporary blocks. Every chunk in flight between a register's first and last use has its own copy.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Register {
+    /// The number of its first block.
+    pub first: usize,
+    /// How many blocks it holds.
+    pub blocks: usize,
+    /// What it holds.
+    pub width: Width,
+}
+
+impl Plan {
+    /// The width of the values in `place`.
+    #[inline]
+    pub fn width(&self, place: Place) -> Width {
+        match place {
+            Place::Input | Place::Output => Width::Element,
+            Place::Scratch(index) => self.scratch[index].width,
+        }
+    }
+}

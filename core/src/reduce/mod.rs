@@ -1,0 +1,1 @@
+//! Reduction of several ranks' values into one.

@@ -1,0 +1,1 @@
+//! GPU devices and their kernels.

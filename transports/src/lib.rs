@@ -1,0 +1,1 @@
+//! Links that move frames between two ranks.
