@@ -4,6 +4,18 @@
 //! into **rounds**. It knows no count, element type, transport or device. The pipeline cuts the data
 //! into **chunks** and runs the whole plan once for each, with later rounds trailing earlier ones.
 
+mod algorithm;
+mod all_reduce;
+mod builder;
+mod butterfly;
+mod cost;
+mod planner;
+mod reduction;
 mod stage;
+mod topology;
 
+pub use algorithm::Algorithm;
+pub use builder::PlanBuilder;
+pub use planner::Planner;
 pub use stage::{Action, Cut, MAX_OPERANDS, Operand, Place, Plan, Register, Span, Stage};
+pub use topology::{Topology, neighbours};

@@ -1,5 +1,7 @@
 //! The form of a plan.
 
+use std::ops::Range;
+
 use crate::Width;
 
 /// The most values that one stage combines.
@@ -10,7 +12,8 @@ pub const MAX_OPERANDS: usize = 8;
 /// Stages run in order, and each waits for its data. The pipeline relies on these rules:
 /// - Stages are sorted by round, and a round's sends come before its other stages.
 /// - A send is received in the round of the same number, in the order sent, at the same width and
-///   length. A stage takes data from a peer at most once.
+///   length. A stage takes data from a peer at most once. A signal that is all one rank sends to
+///   another may be received in a later round.
 /// - The rank sends at least once to, and receives at least once from, each rank it deals with at
 ///   all, and it deals with all its neighbours in the fixed graph.
 /// - Its last stage depends, through any chain of sends, on every rank having begun.
@@ -45,6 +48,13 @@ pub struct Stage {
     pub action: Action,
 }
 
+impl Stage {
+    /// The key that a plan's stages are sorted by.
+    pub(super) fn order(&self) -> (usize, bool) {
+        (self.round, self.action.destination().is_none())
+    }
+}
+
 /// What a stage does.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[allow(missing_docs, reason = "the variants explain their fields")]
@@ -58,6 +68,26 @@ pub enum Action {
     /// Combines up to [`MAX_OPERANDS`] operands as a tree, split at the largest power of two below
     /// their number. A result of [`Width::Element`] is finished: divided if an average, and rounded.
     Reduce { operands: Vec<Operand>, into: Span },
+}
+
+impl Action {
+    /// The rank it sends to, if any.
+    pub fn destination(&self) -> Option<usize> {
+        if let Self::Send { to, .. } = self { Some(*to) } else { None }
+    }
+
+    /// The ranks it takes a message from.
+    pub fn sources(&self) -> impl Iterator<Item = usize> {
+        let (received, operands) = match self {
+            Self::Receive { from, .. } => (Some(*from), &[][..]),
+            Self::Reduce { operands, .. } => (None, &operands[..]),
+            Self::Send { .. } | Self::Copy { .. } => (None, &[][..]),
+        };
+        received.into_iter().chain(operands.iter().filter_map(|operand| match operand {
+            Operand::Incoming { from, .. } => Some(*from),
+            Operand::Local(_) => None,
+        }))
+    }
 }
 
 /// An input of [`Action::Reduce`], as long as its result.
@@ -84,6 +114,32 @@ pub struct Span {
 impl Span {
     /// No blocks, for a stage that only orders ranks.
     pub const SIGNAL: Self = Self { place: Place::Output, first: 0, blocks: 0 };
+
+    /// The blocks with these numbers in `place`.
+    pub fn new(place: Place, blocks: Range<usize>) -> Self {
+        Self { place, first: blocks.start, blocks: blocks.len() }
+    }
+
+    /// One block of the input.
+    pub const fn input(block: usize) -> Self {
+        Self { place: Place::Input, first: block, blocks: 1 }
+    }
+
+    /// One block of the output.
+    pub const fn output(block: usize) -> Self {
+        Self { place: Place::Output, first: block, blocks: 1 }
+    }
+
+    /// Other blocks of the same place.
+    #[must_use]
+    pub fn at(self, blocks: Range<usize>) -> Self {
+        Self::new(self.place, blocks)
+    }
+
+    /// The numbers of its blocks.
+    pub fn range(self) -> Range<usize> {
+        self.first..self.first.saturating_add(self.blocks)
+    }
 }
 
 /// Memory that a plan refers to.
