@@ -1,0 +1,112 @@
+//! Accepts connections and runs their handshakes side by side, so that no caller delays another.
+
+use std::collections::VecDeque;
+use std::future::poll_fn;
+use std::io;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::task::{AbortHandle, JoinSet};
+use tokio::time::{Instant, sleep_until, timeout};
+
+use super::handshake::{Identity, Refusal};
+use super::socket::{Connection, Listeners};
+
+/// Two round trips, with room for a few lost packets on an overloaded host.
+pub(super) const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// Handshakes in progress beyond one per rank. Past that the oldest is dropped, so that silent
+/// callers cannot use up the usual limit of 1,024 descriptors.
+pub(super) const SPARE_HANDSHAKES: usize = 128;
+
+/// A failed `accept` usually fails again at once, until a descriptor is freed.
+const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
+
+pub(super) enum Arrival {
+    /// A caller that proved the secret.
+    Admitted {
+        rank: usize,
+        connection: Connection,
+    },
+    Refused {
+        from: Option<SocketAddr>,
+        why: Refusal,
+    },
+    /// No connection can be accepted, and not because of those in their handshakes.
+    Jammed(io::Error),
+}
+
+/// Dropping it closes the listeners and ends the handshakes in progress.
+pub(super) struct Door {
+    listeners: Listeners,
+    identity: Arc<Identity>,
+    handshakes: JoinSet<Arrival>,
+    oldest_first: VecDeque<AbortHandle>,
+    limit: usize,
+    paused_until: Option<Instant>,
+}
+
+impl Door {
+    pub fn new(listeners: Listeners, identity: Arc<Identity>, world: usize) -> Self {
+        Self {
+            listeners,
+            identity,
+            handshakes: JoinSet::new(),
+            oldest_first: VecDeque::new(),
+            limit: world + SPARE_HANDSHAKES,
+            paused_until: None,
+        }
+    }
+
+    /// Cancel-safe.
+    pub async fn next(&mut self) -> Arrival {
+        loop {
+            let accept = async {
+                if let Some(instant) = self.paused_until {
+                    sleep_until(instant).await;
+                }
+                poll_fn(|cx| self.listeners.poll_accept(cx)).await
+            };
+            tokio::select! {
+                biased;
+                Some(ended) = self.handshakes.join_next() => {
+                    if let Ok(arrival) = ended {
+                        return arrival;
+                    }
+                }
+                accepted = accept => match accepted {
+                    Ok((connection, from)) => self.start_handshake(connection, from),
+                    Err(cause) if cause.kind() == io::ErrorKind::ConnectionAborted => {}
+                    Err(cause) => {
+                        self.paused_until = Some(Instant::now() + ACCEPT_PAUSE);
+                        if self.handshakes.is_empty() {
+                            return Arrival::Jammed(cause);
+                        }
+                    }
+                },
+            }
+        }
+    }
+
+    fn start_handshake(&mut self, mut connection: Connection, from: Option<SocketAddr>) {
+        self.paused_until = None;
+        self.oldest_first.retain(|handshake| !handshake.is_finished());
+        if self.oldest_first.len() >= self.limit
+            && let Some(oldest) = self.oldest_first.pop_front()
+        {
+            oldest.abort();
+        }
+        let identity = self.identity.clone();
+        self.oldest_first.push_back(self.handshakes.spawn(async move {
+            let outcome = timeout(HANDSHAKE_TIMEOUT, identity.answer(connection.stream())).await;
+            match outcome.unwrap_or_else(|elapsed| Err(Refusal::Io(elapsed.into()))) {
+                Ok(rank) => Arrival::Admitted { rank, connection },
+                Err(why) => {
+                    tracing::debug!(?from, %why, "refused a connection");
+                    Arrival::Refused { from, why }
+                }
+            }
+        }));
+    }
+}

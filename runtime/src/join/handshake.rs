@@ -1,0 +1,144 @@
+//! The handshake that opens every connection: each end proves the secret without revealing it.
+//!
+//! ```text
+//! caller -> listener   greeting: magic, version, own rank, the other's rank, fresh nonce
+//! caller <- listener   greeting
+//! caller -> listener   HMAC(key, "caller", both greetings)
+//! caller <- listener   HMAC(key, "listener", both greetings), or zeros if the caller's was wrong
+//! ```
+//!
+//! The caller proves first, so that a stranger who calls gets nothing to test guesses against. Every
+//! message has a fixed size. This layout must be the same in all versions of the protocol: that is
+//! how a rank of the wrong version, which fails the job, is told from a stranger, who cannot.
+
+use std::io;
+
+use bytemuck::{Pod, Zeroable, bytes_of, bytes_of_mut};
+use fanfold_core::Error;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+use super::secret::{Key, PROOF_BYTES, random};
+use super::socket::Stream;
+
+/// Raise this with any change to what ranks send each other after the handshake.
+pub(super) const VERSION: u32 = 1;
+
+/// The line ending makes a line-based server on a mistaken port answer at once.
+const MAGIC: [u8; 8] = *b"FANFOLD\n";
+
+const CALLER: &[u8] = b"caller";
+const LISTENER: &[u8] = b"listener";
+
+/// Why a handshake did not succeed.
+#[derive(Debug, thiserror::Error)]
+pub(super) enum Refusal {
+    #[error("{0}")]
+    Io(#[from] io::Error),
+    #[error("another program, not Fanfold, is at that address")]
+    NotFanfold,
+    #[error("the other end holds a different secret")]
+    WrongSecret,
+    #[error("the other end holds the secret, but is or wanted another rank")]
+    WrongRank,
+    /// The other end has proved the secret.
+    #[error("rank {rank} speaks protocol version {theirs}")]
+    Version { rank: usize, theirs: u32 },
+}
+
+pub(super) fn version_error(rank: usize, theirs: u32) -> Error {
+    Error::ProtocolVersion { peer: format!("rank {rank}"), theirs, ours: VERSION }
+}
+
+/// Numbers are little-endian.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Greeting {
+    magic: [u8; 8],
+    version: u32,
+    from: u32,
+    to: u32,
+    nonce: [u8; 32],
+}
+
+impl Greeting {
+    async fn read(stream: &mut dyn Stream) -> Result<Self, Refusal> {
+        let mut greeting = Self::zeroed();
+        stream.read_exact(&mut greeting.magic).await?;
+        if greeting.magic != MAGIC {
+            return Err(Refusal::NotFanfold);
+        }
+        stream.read_exact(&mut bytes_of_mut(&mut greeting)[MAGIC.len()..]).await?;
+        Ok(greeting)
+    }
+
+    fn sender(&self) -> usize {
+        u32::from_le(self.from) as usize
+    }
+}
+
+fn statement(role: &[u8], caller: &Greeting, listener: &Greeting) -> Vec<u8> {
+    [role, bytes_of(caller), bytes_of(listener)].concat()
+}
+
+/// What one end brings to its handshakes.
+#[derive(Clone)]
+pub(super) struct Identity {
+    pub key: Key,
+    pub rank: usize,
+    pub version: u32,
+}
+
+impl Identity {
+    pub fn new(key: Key, rank: usize) -> Self {
+        Self { key, rank, version: VERSION }
+    }
+
+    /// The caller's side.
+    pub async fn call(&self, stream: &mut dyn Stream, peer: usize) -> Result<(), Refusal> {
+        let ours = self.greet(stream, peer).await?;
+        let theirs = Greeting::read(stream).await?;
+        stream.write_all(&self.key.prove(&statement(CALLER, &ours, &theirs))).await?;
+        let mut proof = [0; PROOF_BYTES];
+        stream.read_exact(&mut proof).await?;
+        if !self.key.verifies(&statement(LISTENER, &ours, &theirs), &proof) {
+            return Err(Refusal::WrongSecret);
+        }
+        agree(&ours, &theirs)
+    }
+
+    /// The listener's side. Returns the caller's rank.
+    pub async fn answer(&self, stream: &mut dyn Stream) -> Result<usize, Refusal> {
+        let theirs = Greeting::read(stream).await?;
+        let ours = self.greet(stream, theirs.sender()).await?;
+        let mut proof = [0; PROOF_BYTES];
+        stream.read_exact(&mut proof).await?;
+        if !self.key.verifies(&statement(CALLER, &theirs, &ours), &proof) {
+            stream.write_all(&[0; PROOF_BYTES]).await?;
+            return Err(Refusal::WrongSecret);
+        }
+        stream.write_all(&self.key.prove(&statement(LISTENER, &theirs, &ours))).await?;
+        agree(&ours, &theirs).map(|()| theirs.sender())
+    }
+
+    async fn greet(&self, stream: &mut dyn Stream, peer: usize) -> io::Result<Greeting> {
+        let greeting = Greeting {
+            magic: MAGIC,
+            version: self.version.to_le(),
+            from: (self.rank as u32).to_le(),
+            to: (peer as u32).to_le(),
+            nonce: random().map_err(io::Error::other)?,
+        };
+        stream.write_all(bytes_of(&greeting)).await?;
+        Ok(greeting)
+    }
+}
+
+fn agree(ours: &Greeting, theirs: &Greeting) -> Result<(), Refusal> {
+    if theirs.version != ours.version {
+        Err(Refusal::Version { rank: theirs.sender(), theirs: u32::from_le(theirs.version) })
+    } else if (theirs.from, theirs.to) != (ours.to, ours.from) {
+        Err(Refusal::WrongRank)
+    } else {
+        Ok(())
+    }
+}

@@ -1,0 +1,134 @@
+//! From settings to authenticated connections between ranks.
+//!
+//! Each rank opens its listeners and describes itself as a [`Member`]. A rendezvous, whose only job
+//! is to give every rank the same list of members, yields the [`Roster`]. From then on the
+//! [`Switchboard`] connects pairs of ranks on demand. All of it needs a tokio runtime that outlives
+//! the communicator: the control thread's.
+
+mod address;
+mod door;
+mod handshake;
+mod launcher;
+mod member;
+mod rendezvous;
+mod roster;
+mod secret;
+mod settings;
+mod socket;
+mod switchboard;
+
+use std::net::Ipv4Addr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use fanfold_core::Result;
+
+use self::member::Member;
+pub(crate) use self::roster::{Roster, Transport};
+use self::secret::{Key, Secret};
+use self::settings::{Allowed, Environment, Settings};
+pub(crate) use self::socket::Connection;
+use self::socket::Listeners;
+pub(crate) use self::switchboard::Switchboard;
+
+/// The settings by which a process joins its job. Those not given come from the environment.
+#[derive(Clone, Debug, Default)]
+#[must_use = "a builder does nothing until it connects"]
+pub struct Builder {
+    rank: Option<usize>,
+    world_size: Option<usize>,
+    rendezvous: Option<String>,
+    secret: Option<Secret>,
+    transports: Option<String>,
+    timeout: Option<Duration>,
+}
+
+impl Builder {
+    /// This process's rank, counted from 0. Otherwise `FANFOLD_RANK`, or the launcher's.
+    pub fn rank(self, rank: usize) -> Self {
+        Self { rank: Some(rank), ..self }
+    }
+
+    /// The number of ranks, at most 65,536. Otherwise `FANFOLD_WORLD_SIZE`, or the launcher's.
+    pub fn world_size(self, world_size: usize) -> Self {
+        Self { world_size: Some(world_size), ..self }
+    }
+
+    /// Where the ranks meet: `tcp://host:port`, on which rank 0 listens. Otherwise
+    /// `FANFOLD_RENDEZVOUS`.
+    pub fn rendezvous(self, address: impl Into<String>) -> Self {
+        Self { rendezvous: Some(address.into()), ..self }
+    }
+
+    /// The secret that every rank must hold, of at most 4 KiB; white space around it is ignored.
+    /// Otherwise `FANFOLD_SECRET`, the file named by `FANFOLD_SECRET_FILE`, or a key file in the
+    /// user's config folder that is made on first use.
+    pub fn secret(self, secret: impl AsRef<[u8]>) -> Self {
+        Self { secret: Some(Secret::from(secret.as_ref().to_vec())), ..self }
+    }
+
+    /// The transports that this rank may use, such as `"shm,tcp"`. Otherwise `FANFOLD_TRANSPORTS`,
+    /// or all of them.
+    pub fn transports(self, list: impl Into<String>) -> Self {
+        Self { transports: Some(list.into()), ..self }
+    }
+
+    /// How long joining, and afterwards each call, may take. Otherwise ten minutes.
+    pub fn timeout(self, timeout: Duration) -> Self {
+        Self { timeout: Some(timeout), ..self }
+    }
+
+    /// Meets the job's other ranks. A world of one opens no socket and reads no secret.
+    pub(crate) async fn join(self) -> Result<Membership> {
+        self.join_in(Environment::of_process()).await
+    }
+
+    async fn join_in(self, environment: Environment) -> Result<Membership> {
+        let settings = Settings::resolve(&self, &environment)?;
+        let Some(rendezvous) = &settings.rendezvous else {
+            return Ok(self.join_local_in(1, &environment)?.remove(0));
+        };
+        let key = Key::load(self.secret, environment, settings.timeout).await?;
+        let (listeners, members) = rendezvous::meet(rendezvous, &settings, &key).await?;
+        let roster = Arc::new(Roster::new(members)?);
+        let mut membership = Membership::new(settings.rank, settings.timeout, roster, listeners, &key);
+        membership.local_rank = settings.local_rank.unwrap_or(membership.local_rank);
+        Ok(membership)
+    }
+
+    /// Makes every rank of a world in this process, under a secret that never leaves it.
+    pub(crate) async fn join_local(self, world: usize) -> Result<Vec<Membership>> {
+        self.join_local_in(world, &Environment::of_process())
+    }
+
+    fn join_local_in(&self, world: usize, environment: &Environment) -> Result<Vec<Membership>> {
+        settings::check_world("world size", world)?;
+        let timeout = settings::timeout(self)?;
+        let allowed = Allowed::resolve(self, environment)?;
+        let needed = Allowed { shm: world > 1 && allowed.shm, tcp: world > 1 && allowed.tcp && !allowed.shm };
+        let (listeners, members): (Vec<_>, Vec<_>) =
+            (0..world).map(|_| Member::open(needed, Ipv4Addr::LOCALHOST.into())).collect::<Result<_>>()?;
+        let roster = Arc::new(Roster::new(members)?);
+        let key = Key::random()?;
+        let seat = |(rank, listeners)| Membership::new(rank, timeout, roster.clone(), listeners, &key);
+        Ok(listeners.into_iter().enumerate().map(seat).collect())
+    }
+}
+
+/// One rank's place in a job that has met.
+pub(crate) struct Membership {
+    pub rank: usize,
+    /// The launcher's local rank, or else this rank's position among those on its kernel.
+    pub local_rank: usize,
+    pub timeout: Duration,
+    pub roster: Arc<Roster>,
+    pub switchboard: Switchboard,
+}
+
+impl Membership {
+    fn new(rank: usize, timeout: Duration, roster: Arc<Roster>, listeners: Listeners, key: &Key) -> Self {
+        tracing::debug!(rank, world = roster.world(), crowded = roster.is_crowded(rank), "joined");
+        let switchboard = Switchboard::start(rank, timeout, roster.clone(), listeners, key);
+        Self { rank, local_rank: roster.local_rank(rank), timeout, roster, switchboard }
+    }
+}

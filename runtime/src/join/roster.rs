@@ -1,0 +1,98 @@
+//! The job's ranks, and what follows from where they run. Every rank computes the same answers.
+
+use std::collections::HashMap;
+
+use fanfold_core::{Error, Result};
+
+use super::member::Member;
+
+/// How two ranks exchange bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Transport {
+    Shm,
+    Tcp,
+}
+
+/// A world in which some transport connects every pair. Its methods take ranks of that world.
+#[derive(Debug)]
+pub(crate) struct Roster {
+    members: Vec<Member>,
+}
+
+impl Roster {
+    pub(super) fn new(members: Vec<Member>) -> Result<Self> {
+        let roster = Self { members };
+        // One rank without TCP settles it: if it shares memory with all the others, they all do.
+        if let Some(rank) = roster.members.iter().position(|member| member.tcp.is_none()) {
+            for peer in (0..roster.world()).filter(|&peer| peer != rank) {
+                if let Some(obstacle) = roster.obstacle_to_shm(rank, peer) {
+                    let problem = format!(
+                        "{obstacle}, and rank {rank} does not allow tcp: add a transport that can connect \
+                         them to FANFOLD_TRANSPORTS (this version has no rdma)"
+                    );
+                    return Err(Error::NoTransport { rank: rank.min(peer), peer: rank.max(peer), problem });
+                }
+            }
+        }
+        Ok(roster)
+    }
+
+    pub fn world(&self) -> usize {
+        self.members.len()
+    }
+
+    pub(super) fn member(&self, rank: usize) -> &Member {
+        &self.members[rank]
+    }
+
+    pub fn transport(&self, a: usize, b: usize) -> Transport {
+        match (self.members[a].memory_domain(), self.members[b].memory_domain()) {
+            (Some(a), Some(b)) if a == b => Transport::Shm,
+            _ => Transport::Tcp,
+        }
+    }
+
+    /// Why two ranks do not use shared memory, if they do not.
+    pub(super) fn obstacle_to_shm(&self, a: usize, b: usize) -> Option<String> {
+        if self.transport(a, b) == Transport::Shm {
+            None
+        } else if self.members[a].place.kernel != self.members[b].place.kernel {
+            Some("they are on different hosts".into())
+        } else if let Some(rank) = [a, b].into_iter().find(|&rank| !self.members[rank].shm) {
+            Some(format!("rank {rank} does not allow shm"))
+        } else {
+            Some("they are in different network namespaces".into())
+        }
+    }
+
+    /// For each rank, the lowest rank that it uses shared memory with, or else itself.
+    pub fn memory_domains(&self) -> Vec<u32> {
+        let mut lowest = HashMap::new();
+        let domain = |(rank, member): (u32, &Member)| {
+            member.memory_domain().map_or(rank, |domain| *lowest.entry(domain).or_insert(rank))
+        };
+        (0..).zip(&self.members).map(domain).collect()
+    }
+
+    /// Whether the ranks on this rank's kernel outnumber the cores that they may use between them, or
+    /// those in its cgroup outnumber the cores of its quota. Takes time in proportion to the world.
+    pub fn is_crowded(&self, rank: usize) -> bool {
+        let own = &self.members[rank].place;
+        let places = self.members.iter().map(|member| &member.place);
+        let neighbours: Vec<_> = places.filter(|place| place.kernel == own.kernel).collect();
+        let union = |word| neighbours.iter().filter_map(|place| place.cores.get(word)).fold(0, |a, b| a | b);
+        let cores: u32 = (0..own.cores.len()).map(|word: usize| u64::count_ones(union(word))).sum();
+        let sharing_quota = neighbours.iter().filter(|place| place.cgroup == own.cgroup).count();
+        neighbours.len() > cores as usize || own.quota.is_some_and(|quota| sharing_quota > quota)
+    }
+
+    pub fn same_process(&self, a: usize, b: usize) -> bool {
+        self.members[a].place.process == self.members[b].place.process
+    }
+
+    /// The number of lower ranks on this rank's kernel.
+    pub(super) fn local_rank(&self, rank: usize) -> usize {
+        let kernel = self.members[rank].place.kernel;
+        self.members[..rank].iter().filter(|member| member.place.kernel == kernel).count()
+    }
+}

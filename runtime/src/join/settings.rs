@@ -1,0 +1,177 @@
+//! Checked settings, from the builder, else Fanfold's variables, else the launcher's.
+
+use std::collections::HashMap;
+use std::ffi::{OsStr, OsString};
+use std::fmt::Display;
+use std::time::Duration;
+
+use fanfold_core::{Error, MAX_WORLD, Result};
+
+use super::Builder;
+use super::address::Rendezvous;
+use super::launcher::Launcher;
+
+const RANK: &str = "FANFOLD_RANK";
+const WORLD_SIZE: &str = "FANFOLD_WORLD_SIZE";
+const RENDEZVOUS: &str = "FANFOLD_RENDEZVOUS";
+const TRANSPORTS: &str = "FANFOLD_TRANSPORTS";
+
+/// Long enough for a scheduler to start the last rank, or for a rank to save a checkpoint.
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
+/// A longer timeout means "never", and could overflow the clock.
+const MAX_TIMEOUT: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
+
+/// A copy of a process's variables. It has no `Debug`, since one of them may be the secret.
+pub(super) struct Environment(HashMap<OsString, OsString>);
+
+impl Environment {
+    pub fn of_process() -> Self {
+        Self(std::env::vars_os().collect())
+    }
+
+    #[cfg(test)]
+    pub fn of(variables: &[(&str, &str)]) -> Self {
+        Self(variables.iter().map(|(name, value)| (name.into(), value.into())).collect())
+    }
+
+    pub fn raw(&self, name: &str) -> Option<&OsStr> {
+        self.0.get(OsStr::new(name)).map(OsString::as_os_str)
+    }
+
+    /// The builder's value or else the variable's, with the name that an error should blame.
+    fn text<'a>(&self, given: &Option<String>, method: &'a str, name: &'a str) -> Option<(&'a str, String)> {
+        match given {
+            Some(text) => Some((method, text.clone())),
+            None => Some((name, self.raw(name)?.to_string_lossy().into_owned())),
+        }
+    }
+
+    /// The first of these variables that is set, and its value.
+    fn number<'a>(&self, names: &[Option<&'a str>]) -> Result<Option<(&'a str, usize)>> {
+        let Some((name, text)) = names.iter().flatten().find_map(|&name| Some((name, self.raw(name)?)))
+        else {
+            return Ok(None);
+        };
+        match text.to_string_lossy().trim().parse() {
+            Ok(number) => Ok(Some((name, number))),
+            Err(_) => Err(invalid(name, format!("{text:?} is not a whole number from 0 to {MAX_WORLD}"))),
+        }
+    }
+}
+
+pub(super) fn invalid(name: &str, problem: impl Display) -> Error {
+    Error::Setting { name: name.into(), problem: problem.to_string() }
+}
+
+/// The transports that a rank may use.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Allowed {
+    pub shm: bool,
+    pub tcp: bool,
+}
+
+impl Allowed {
+    pub fn resolve(builder: &Builder, environment: &Environment) -> Result<Self> {
+        let Some((name, list)) = environment.text(&builder.transports, "transports", TRANSPORTS) else {
+            return Ok(Self { shm: true, tcp: true });
+        };
+        let list = list.to_ascii_lowercase();
+        let words: Vec<_> = list.split(',').flat_map(str::split_whitespace).collect();
+        if let Some(word) = words.iter().find(|word| !["shm", "tcp", "rdma"].contains(word)) {
+            return Err(invalid(name, format!("{word:?} is not a transport: list some of shm,tcp,rdma")));
+        }
+        if words.is_empty() {
+            return Err(invalid(name, "the list is empty: list some of shm,tcp,rdma"));
+        }
+        if words.contains(&"rdma") {
+            tracing::info!("{name} allows rdma, but this version has no RDMA transport");
+        }
+        Ok(Self { shm: words.contains(&"shm"), tcp: words.contains(&"tcp") })
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct Settings {
+    pub rank: usize,
+    pub world: usize,
+    pub local_rank: Option<usize>,
+    /// `None` in a world of one, which has nobody to meet.
+    pub rendezvous: Option<Rendezvous>,
+    pub allowed: Allowed,
+    pub timeout: Duration,
+}
+
+impl Settings {
+    pub fn resolve(builder: &Builder, environment: &Environment) -> Result<Self> {
+        let launcher = Launcher::detect(environment);
+        let rank = match builder.rank {
+            Some(rank) => Some(("rank", rank)),
+            None => environment.number(&[Some(RANK), launcher.map(|launcher| launcher.rank)])?,
+        };
+        let world = match builder.world_size {
+            Some(world) => Some(("world_size", world)),
+            None => environment.number(&[Some(WORLD_SIZE), launcher.and_then(|launcher| launcher.world)])?,
+        };
+        if let Some((name, world)) = world {
+            check_world(name, world)?;
+        }
+        // A launcher's local rank means nothing once its rank has been overridden.
+        let ranked_by = launcher.filter(|launcher| rank.is_some_and(|(name, _)| name == launcher.rank));
+        let local_rank = environment.number(&[ranked_by.and_then(|launcher| launcher.local_rank)])?;
+        let rendezvous = environment
+            .text(&builder.rendezvous, "rendezvous", RENDEZVOUS)
+            .map(|(name, text)| text.parse::<Rendezvous>().map_err(|problem| invalid(name, problem)))
+            .transpose()?;
+
+        let (rank, world) = match (rank, world) {
+            (Some((_, rank)), Some((_, world))) => (rank, world),
+            (None, Some((_, 1))) => (0, 1),
+            (None, None) if rendezvous.is_none() => (0, 1),
+            (None, None) => {
+                return Err(invalid(RANK, format!("not set, but a rendezvous is: set it and {WORLD_SIZE}")));
+            }
+            (None, Some((name, world))) => {
+                return Err(invalid(
+                    RANK,
+                    format!("not set, but {name} is {world}: give each process a rank"),
+                ));
+            }
+            (Some((name, rank)), None) => {
+                let problem = format!("not set, but {name} is {rank}: set it to the number of ranks");
+                return Err(invalid(WORLD_SIZE, problem));
+            }
+        };
+        if rank >= world {
+            return Err(Error::RankOutsideWorld { rank, world });
+        }
+        if world > 1 && rendezvous.is_none() {
+            let problem = format!(
+                "not set, but this is rank {rank} of {world}: set it on every rank to tcp://HOST:PORT, \
+                 a free port on rank 0's host"
+            );
+            return Err(invalid(RENDEZVOUS, problem));
+        }
+        Ok(Self {
+            rank,
+            world,
+            local_rank: local_rank.map(|(_, local_rank)| local_rank),
+            rendezvous: rendezvous.filter(|_| world > 1),
+            allowed: Allowed::resolve(builder, environment)?,
+            timeout: timeout(builder)?,
+        })
+    }
+}
+
+pub(super) fn check_world(name: &str, world: usize) -> Result<()> {
+    match world {
+        1..=MAX_WORLD => Ok(()),
+        _ => Err(invalid(name, format!("a world has from 1 to {MAX_WORLD} ranks, not {world}"))),
+    }
+}
+
+pub(super) fn timeout(builder: &Builder) -> Result<Duration> {
+    match builder.timeout.unwrap_or(DEFAULT_TIMEOUT) {
+        Duration::ZERO => Err(invalid("timeout", "nothing finishes in no time: give a longer one")),
+        timeout => Ok(timeout.min(MAX_TIMEOUT)),
+    }
+}

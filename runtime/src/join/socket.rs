@@ -1,0 +1,98 @@
+//! Listening and dialling, over TCP and abstract Unix sockets.
+
+use std::io;
+use std::net::SocketAddr;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::{TcpListener, TcpSocket, TcpStream, UnixListener, UnixStream};
+
+/// Every rank may call at once. The kernel lowers this to `net.core.somaxconn`.
+const BACKLOG: u32 = fanfold_core::MAX_WORLD as u32;
+
+pub(super) trait Stream: AsyncRead + AsyncWrite + Unpin + Send {}
+
+impl<S: AsyncRead + AsyncWrite + Unpin + Send> Stream for S {}
+
+/// A connection to another rank. Nothing is ever read from it ahead of need.
+#[derive(Debug)]
+pub(crate) enum Connection {
+    /// To a rank that shares this one's kernel, so that memory can be passed over it.
+    Shm(UnixStream),
+    /// With Nagle's algorithm off.
+    Tcp(TcpStream),
+}
+
+impl Connection {
+    pub(super) fn stream(&mut self) -> &mut dyn Stream {
+        match self {
+            Self::Shm(stream) => stream,
+            Self::Tcp(stream) => stream,
+        }
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Listeners {
+    pub shm: Option<UnixListener>,
+    pub tcp: Option<TcpListener>,
+}
+
+impl Listeners {
+    /// The next connection, and the address it came from if it has one.
+    pub fn poll_accept(&self, cx: &mut Context<'_>) -> Poll<io::Result<(Connection, Option<SocketAddr>)>> {
+        if let Some(Poll::Ready(accepted)) = self.shm.as_ref().map(|listener| listener.poll_accept(cx)) {
+            return Poll::Ready(accepted.map(|(stream, _)| (Connection::Shm(stream), None)));
+        }
+        let Some(listener) = &self.tcp else { return Poll::Pending };
+        listener.poll_accept(cx).map_ok(|(stream, from)| (Connection::Tcp(stream), Some(from)))
+    }
+}
+
+/// `SO_REUSEADDR` lets rank 0 bind a port that a launcher has reserved, or that a closed or outgoing
+/// connection still holds. Accepted connections inherit `TCP_NODELAY`.
+fn tcp_socket(address: SocketAddr) -> io::Result<TcpSocket> {
+    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    socket.set_reuseaddr(true)?;
+    socket.set_nodelay(true)?;
+    Ok(socket)
+}
+
+pub(super) fn listen_tcp(address: SocketAddr) -> io::Result<TcpListener> {
+    let socket = tcp_socket(address)?;
+    socket.bind(address)?;
+    socket.listen(BACKLOG)
+}
+
+pub(super) async fn dial_tcp(address: SocketAddr) -> io::Result<TcpStream> {
+    let stream = tcp_socket(address)?.connect(address).await?;
+    // Dialling an unused local port can pick that same port as the source, and connect to itself.
+    if stream.local_addr()? == address {
+        // A reset frees the port at once.
+        socket2::SockRef::from(&stream).set_linger(Some(Duration::ZERO))?;
+        return Err(io::ErrorKind::ConnectionRefused.into());
+    }
+    Ok(stream)
+}
+
+/// The leading zero makes the name abstract: it is no file, and vanishes with its process.
+fn unix_name(id: u128) -> String {
+    format!("\0fanfold-{id:032x}")
+}
+
+pub(super) fn listen_unix(id: u128) -> io::Result<UnixListener> {
+    UnixListener::bind(unix_name(id))
+}
+
+pub(super) async fn dial_unix(id: u128) -> io::Result<UnixStream> {
+    loop {
+        match UnixStream::connect(unix_name(id)).await {
+            // The backlog is full, and the kernel offers no event for when it has room.
+            Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => {
+                tokio::time::sleep(Duration::from_millis(10)).await;
+            }
+            outcome => return outcome,
+        }
+    }
+}

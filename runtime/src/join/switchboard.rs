@@ -1,0 +1,191 @@
+//! Connects pairs of ranks on demand, for as long as the communicator lives.
+//!
+//! Whichever rank wants a connection dials. After the handshake the listener sends one byte to take
+//! the call, and the connection is the pair's only one. When two calls cross, the higher rank's wins:
+//! the higher rank leaves the other call unanswered until its own has been taken. So a call that ends
+//! without that byte, while the pair has no connection, always means that the peer is gone.
+
+use std::collections::HashMap;
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use fanfold_core::{Error, Result};
+use futures::StreamExt;
+use futures::stream::FuturesUnordered;
+use rustix::io::Errno;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
+
+use super::door::{Arrival, Door};
+use super::handshake::{Identity, Refusal};
+use super::roster::{Roster, Transport};
+use super::secret::Key;
+use super::socket::{self, Connection, Listeners};
+
+const TAKEN: u8 = 1;
+
+/// A live peer drops a handshake that is slow or crowded out, but an exited one refuses the next call.
+const DIAL_ATTEMPTS: usize = 4;
+
+type Outcome = (usize, Result<Connection>);
+
+/// Dropping it ends its task, which closes the listeners and the calls in progress.
+pub(crate) struct Switchboard {
+    // Each channel carries at most one item per peer.
+    wants: UnboundedSender<usize>,
+    outcomes: UnboundedReceiver<Outcome>,
+    wanted: Vec<bool>,
+}
+
+impl Switchboard {
+    pub(super) fn start(
+        rank: usize,
+        timeout: Duration,
+        roster: Arc<Roster>,
+        listeners: Listeners,
+        key: &Key,
+    ) -> Self {
+        let world = roster.world();
+        let is_used = |transport| (0..world).any(|p| p != rank && roster.transport(rank, p) == transport);
+        let listeners = Listeners {
+            shm: listeners.shm.filter(|_| is_used(Transport::Shm)),
+            tcp: listeners.tcp.filter(|_| is_used(Transport::Tcp)),
+        };
+        let identity = Arc::new(Identity::new(key.for_job(&roster.member(0).id.to_le_bytes()), rank));
+        let door = Door::new(listeners, identity.clone(), world);
+        let (wants, wants_received) = unbounded_channel();
+        let (outcomes_sent, outcomes) = unbounded_channel();
+        let pairs = Pairs { rank, roster, states: HashMap::new(), outcomes: outcomes_sent };
+        tokio::spawn(operate(pairs, door, wants_received, identity, timeout));
+        Self { wants, outcomes, wanted: (0..world).map(|peer| peer == rank).collect() }
+    }
+
+    /// Asks for a connection to another rank of the world. Either rank may ask, or both, and again.
+    pub fn want(&mut self, peer: usize) {
+        if !std::mem::replace(&mut self.wanted[peer], true) {
+            // The task ends only when `self` is dropped.
+            let _ = self.wants.send(peer);
+        }
+    }
+
+    /// The next connection that either end asked for, or why one that this end asked for cannot be
+    /// made. Each peer appears at most once. Cancel-safe.
+    pub async fn next(&mut self) -> (usize, Result<Connection>) {
+        match self.outcomes.recv().await {
+            Some(outcome) => outcome,
+            None => std::future::pending().await,
+        }
+    }
+}
+
+async fn operate(
+    mut pairs: Pairs,
+    mut door: Door,
+    mut wants: UnboundedReceiver<usize>,
+    identity: Arc<Identity>,
+    timeout: Duration,
+) {
+    let roster = pairs.roster.clone();
+    let mut calls = FuturesUnordered::new();
+    loop {
+        tokio::select! {
+            want = wants.recv() => {
+                let Some(peer) = want else { return };
+                if pairs.start_dialling(peer) {
+                    calls.push(call(&identity, &roster, peer, timeout));
+                }
+            }
+            Some((peer, outcome)) = calls.next() => pairs.settle(peer, outcome),
+            arrival = door.next() => match arrival {
+                Arrival::Admitted { rank, connection } => pairs.take_call(rank, connection).await,
+                Arrival::Refused { .. } => {}
+                Arrival::Jammed(cause) => tracing::warn!(rank = pairs.rank, %cause, "cannot accept a link"),
+            },
+        }
+    }
+}
+
+enum State {
+    Dialling { crossed_call: Option<Connection> },
+    Settled,
+}
+
+/// How far this rank has come with each peer.
+struct Pairs {
+    rank: usize,
+    roster: Arc<Roster>,
+    states: HashMap<usize, State>,
+    outcomes: UnboundedSender<Outcome>,
+}
+
+impl Pairs {
+    fn start_dialling(&mut self, peer: usize) -> bool {
+        let is_new = !self.states.contains_key(&peer);
+        self.states.entry(peer).or_insert(State::Dialling { crossed_call: None });
+        is_new
+    }
+
+    async fn take_call(&mut self, peer: usize, mut connection: Connection) {
+        match self.states.get_mut(&peer) {
+            _ if peer == self.rank || peer >= self.roster.world() => {}
+            Some(State::Settled) => {}
+            Some(State::Dialling { crossed_call }) if self.rank > peer => *crossed_call = Some(connection),
+            _ => {
+                // The send buffer is all but empty, so this never waits for the peer.
+                let sent = connection.stream().write_u8(TAKEN).await;
+                self.settle(peer, sent.map(|()| connection).map_err(|cause| failure(peer, cause.into())));
+            }
+        }
+    }
+
+    fn settle(&mut self, peer: usize, outcome: Result<Connection>) {
+        if let Some(State::Settled) = self.states.insert(peer, State::Settled) {
+            return;
+        }
+        let rank = self.rank;
+        match (&outcome, self.roster.obstacle_to_shm(rank, peer)) {
+            (Ok(_), None) => tracing::debug!(rank, peer, "connected by shared memory"),
+            (Ok(_), Some(why)) => tracing::info!(rank, peer, why, "connected by TCP, not shared memory"),
+            (Err(error), _) => tracing::debug!(rank, peer, %error, "could not connect"),
+        }
+        let _ = self.outcomes.send((peer, outcome));
+    }
+}
+
+async fn call(identity: &Identity, roster: &Roster, peer: usize, timeout: Duration) -> Outcome {
+    let outcome = match tokio::time::timeout(timeout, dial(identity, roster, peer)).await {
+        Ok(outcome) => outcome.map_err(|why| failure(peer, why)),
+        Err(_) => Err(Error::peer_gone(peer, format!("it did not answer within {timeout:?}"))),
+    };
+    (peer, outcome)
+}
+
+async fn dial(identity: &Identity, roster: &Roster, peer: usize) -> Result<Connection, Refusal> {
+    let member = roster.member(peer);
+    let mut attempts = 0;
+    loop {
+        let mut connection = match (roster.transport(identity.rank, peer), member.tcp) {
+            (Transport::Tcp, Some(address)) => Connection::Tcp(socket::dial_tcp(address).await?),
+            _ => Connection::Shm(socket::dial_unix(member.id).await?),
+        };
+        attempts += 1;
+        match identity.call(connection.stream(), peer).await {
+            Err(Refusal::Io(_)) if attempts < DIAL_ATTEMPTS => continue,
+            outcome => outcome?,
+        }
+        connection.stream().read_u8().await?;
+        return Ok(connection);
+    }
+}
+
+fn failure(peer: usize, why: Refusal) -> Error {
+    let Refusal::Io(cause) = why else { return Error::peer_gone(peer, "another program now has its port") };
+    match Errno::from_io_error(&cause) {
+        Some(Errno::MFILE | Errno::NFILE | Errno::NOMEM | Errno::NOBUFS | Errno::ADDRNOTAVAIL) => {
+            Error::system(format!("connect to rank {peer}"), cause)
+        }
+        _ if cause.kind() == io::ErrorKind::UnexpectedEof => Error::peer_gone(peer, "it hung up"),
+        _ => Error::peer_gone(peer, format!("connecting to it failed: {cause}")),
+    }
+}
