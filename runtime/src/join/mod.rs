@@ -16,6 +16,8 @@ mod secret;
 mod settings;
 mod socket;
 mod switchboard;
+#[cfg(test)]
+mod tests;
 
 use std::net::Ipv4Addr;
 use std::sync::Arc;

@@ -66,9 +66,12 @@ pub(super) fn listen_tcp(address: SocketAddr) -> io::Result<TcpListener> {
 }
 
 pub(super) async fn dial_tcp(address: SocketAddr) -> io::Result<TcpStream> {
-    let stream = tcp_socket(address)?.connect(address).await?;
-    // Dialling an unused local port can pick that same port as the source, and connect to itself.
-    if stream.local_addr()? == address {
+    refuse_self_connection(tcp_socket(address)?.connect(address).await?)
+}
+
+/// Dialling an unused local port can pick that same port as the source, and so connect to itself.
+pub(super) fn refuse_self_connection(stream: TcpStream) -> io::Result<TcpStream> {
+    if stream.local_addr()? == stream.peer_addr()? {
         // A reset frees the port at once.
         socket2::SockRef::from(&stream).set_linger(Some(Duration::ZERO))?;
         return Err(io::ErrorKind::ConnectionRefused.into());

@@ -65,7 +65,7 @@ pub(super) async fn meet(
     }
     drop(door);
 
-    let verdict = gathering.verdict();
+    let verdict = gathering.verdict(address);
     let message = frame(&verdict).map_err(|cause| Error::system("encode the roster", cause))?;
     announce.send_replace(Some(Arc::new(message)));
     let patience = if verdict.is_ok() { settings.timeout } else { GRACE };
@@ -214,7 +214,8 @@ impl Gathering {
         self.deadline = self.deadline.min(Instant::now() + LINGER);
     }
 
-    fn verdict(self) -> Verdict {
+    /// The address is shown because a host's name may resolve, on that host, to loopback.
+    fn verdict(self, address: SocketAddr) -> Verdict {
         if let Some(error) = self.failure {
             return Err(error);
         }
@@ -224,7 +225,7 @@ impl Gathering {
         }
         let mut problem = format!(
             "timed out after {:.1?} waiting for {} in a world of {}: check that every rank was started, \
-             with the same rendezvous",
+             and can reach rank 0 at {address}",
             self.started.elapsed(),
             list_ranks(&missing),
             self.members.len()

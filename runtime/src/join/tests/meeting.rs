@@ -1,0 +1,197 @@
+use std::net::Ipv6Addr;
+
+use tokio::io::AsyncWriteExt;
+use tokio::time::sleep;
+
+use super::*;
+use crate::join::handshake::{Identity, VERSION};
+use crate::join::secret::Key;
+use crate::join::socket::refuse_self_connection;
+
+async fn identity(rank: usize) -> Identity {
+    let key = Key::load(None, Environment::of(&[("FANFOLD_SECRET", "the secret")]), PATIENCE).await;
+    Identity::new(key.unwrap(), rank)
+}
+
+#[tokio::test]
+async fn ranks_start_in_any_order_and_agree_on_the_roster() {
+    let port = Port::new();
+    let late = async |rank, millis| {
+        sleep(Duration::from_millis(millis)).await;
+        join(port.rank(rank, 3)).await.unwrap()
+    };
+    let ranks = join_all([late(0, 30), late(1, 60), late(2, 0)]).await;
+    for (rank, membership) in ranks.iter().enumerate() {
+        assert_eq!((membership.rank, membership.local_rank, membership.roster.world()), (rank, rank, 3));
+        assert_eq!(format!("{:?}", membership.roster), format!("{:?}", ranks[0].roster));
+        assert!(membership.roster.member(rank).tcp.unwrap().ip().is_loopback());
+        assert!(membership.roster.same_process(rank, 0));
+    }
+}
+
+#[tokio::test]
+async fn a_host_name_serves_as_the_address() {
+    let port = Port::new();
+    let _other_family = TcpSocket::new_v6().inspect(|socket| {
+        socket.set_reuseaddr(true).unwrap();
+        let _ = socket.bind((Ipv6Addr::LOCALHOST, port.address.port()).into());
+    });
+    let address = format!("tcp://localhost:{}", port.address.port());
+    let ranks = join_together((0..2).map(|rank| port.rank(rank, 2).rendezvous(&address))).await;
+    assert!(ranks[0].roster.member(1).tcp.unwrap().ip().is_loopback());
+}
+
+#[tokio::test]
+#[ignore = "needs IPv6 on the loopback interface, which many containers lack"]
+async fn ranks_meet_and_connect_over_ipv6() {
+    let port = Port::on(Ipv6Addr::LOCALHOST.into());
+    let mut ranks = join_together((0..2).map(|rank| port.rank(rank, 2).transports("tcp"))).await;
+    assert_eq!(ranks[0].roster.member(1).tcp.unwrap().ip(), Ipv6Addr::LOCALHOST);
+    ranks[0].switchboard.want(1);
+    assert!(matches!(ranks[0].switchboard.next().await, (1, Ok(_))));
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 3)]
+async fn joins_in_a_row_at_one_address_stay_apart() {
+    let port = Port::new();
+    let run = async |rank| {
+        let mut jobs = Vec::new();
+        for _ in 0..40 {
+            jobs.push(join(port.rank(rank, 4)).await.unwrap().roster.member(0).id);
+        }
+        jobs
+    };
+    let jobs = join_all((0..4).map(run)).await;
+    assert!(jobs.iter().all(|seen| *seen == jobs[0]));
+    assert!(jobs[0].windows(2).all(|pair| pair[0] != pair[1]));
+}
+
+#[tokio::test]
+async fn a_retry_after_a_failed_join_starts_afresh() {
+    let port = Port::new();
+    let run = async |rank, mistaken_world| {
+        let error = join(port.rank(rank, mistaken_world)).await.err();
+        assert_eq!(error, Some(Error::WorldsDisagree { rank: 1, world: 3, expected: 2 }));
+        assert_eq!(join(port.rank(rank, 2)).await.unwrap().rank, rank);
+    };
+    tokio::join!(run(0, 2), run(1, 3));
+}
+
+#[tokio::test]
+async fn a_duplicate_rank_fails_every_rank_even_a_late_one() {
+    let port = Port::new();
+    let late = async {
+        sleep(Duration::from_millis(50)).await;
+        errors([port.rank(2, 3)]).await
+    };
+    let (early, late) = tokio::join!(errors([0, 1, 1].map(|rank| port.rank(rank, 3))), late);
+    assert_eq!([early, late].concat(), vec![Error::DuplicateRank { rank: 1 }; 4]);
+}
+
+#[tokio::test]
+async fn a_second_rank_0_is_told_from_a_busy_port() {
+    let port = Port::new();
+    let errors_seen = errors([0, 0, 1].map(|rank| port.rank(rank, 3))).await;
+    assert_eq!(errors_seen, vec![Error::DuplicateRank { rank: 0 }; 3]);
+
+    let other_job = tokio::spawn(join(port.rank(0, 2).secret("another")));
+    port.connect().await;
+    assert_says(&errors([port.rank(0, 2)]).await[0], "in use by a Fanfold job with another secret");
+    join(port.rank(1, 2).secret("another")).await.unwrap();
+    other_job.await.unwrap().unwrap();
+}
+
+#[tokio::test]
+async fn another_program_on_the_port_is_named() {
+    let port = Port::new();
+    let server = crate::join::socket::listen_tcp(port.address).unwrap();
+    tokio::spawn(async move {
+        let mut clients = Vec::new();
+        while let Ok((mut client, _)) = server.accept().await {
+            client.write_all(b"HTTP/1.1 400 Bad Request\r\n\r\n").await.unwrap();
+            clients.push(client);
+        }
+    });
+    let errors = errors([port.rank(0, 2), port.rank(1, 2)]).await;
+    assert_says(&errors[0], "in use by another program");
+    assert_says(&errors[1], "not Fanfold");
+}
+
+#[tokio::test]
+async fn no_common_transport_fails_every_rank() {
+    let port = Port::new();
+    let lists = ["shm,tcp", "shm", "tcp,rdma"];
+    for error in errors((0..3).map(|rank| port.rank(rank, 3).transports(lists[rank]))).await {
+        assert!(matches!(error, Error::NoTransport { rank: 1, peer: 2, .. }), "{error}");
+    }
+}
+
+#[tokio::test]
+async fn a_timeout_lists_the_missing_ranks_whoever_runs_out_of_time() {
+    for hurried in [0, 2] {
+        let port = Port::new();
+        let timeout = |rank| if rank == hurried { Duration::from_secs(1) } else { Duration::MAX };
+        for error in errors([0, 2, 5].map(|rank| port.rank(rank, 10).timeout(timeout(rank)))).await {
+            assert_says(&error, "waiting for rank 1, rank 3, rank 4, rank 6 to rank 9 in a world of 10");
+        }
+    }
+}
+
+#[tokio::test]
+async fn an_absent_rank_0_is_named() {
+    let port = Port::new();
+    let errors = errors([port.rank(1, 2).timeout(Duration::from_millis(100))]).await;
+    assert_says(&errors[0], &format!("waiting for rank 0 at tcp://{}", port.address));
+}
+
+#[tokio::test]
+async fn a_guest_that_leaves_is_named() {
+    let port = Port::new();
+    let leave = async { identity(2).await.call(&mut port.connect().await, 0).await.unwrap() };
+    for error in tokio::join!(errors([port.rank(0, 4), port.rank(1, 4)]), leave).0 {
+        assert!(matches!(error, Error::PeerGone { rank: 2, .. }), "{error}");
+    }
+}
+
+#[tokio::test]
+async fn a_host_that_leaves_is_named() {
+    let port = Port::new();
+    let listener = crate::join::socket::listen_tcp(port.address).unwrap();
+    let leave = async { identity(0).await.answer(&mut listener.accept().await.unwrap().0).await.unwrap() };
+    let (errors, _) = tokio::join!(errors([port.rank(1, 3)]), leave);
+    assert!(matches!(errors[0], Error::PeerGone { rank: 0, .. }), "{errors:?}");
+}
+
+#[tokio::test]
+async fn another_version_fails_every_rank() {
+    let port = Port::new();
+    let newer = Identity { version: VERSION + 1, ..identity(2).await };
+    let call = async { newer.call(&mut port.connect().await, 0).await.unwrap_err() };
+    let (errors, refusal) = tokio::join!(errors([port.rank(0, 3), port.rank(1, 3)]), call);
+    assert_eq!(refusal.to_string(), format!("rank 0 speaks protocol version {VERSION}"));
+    let expected = Error::ProtocolVersion { peer: "rank 2".into(), theirs: VERSION + 1, ours: VERSION };
+    assert_eq!(errors, vec![expected; 2]);
+}
+
+#[tokio::test]
+async fn an_oversized_or_malformed_introduction_names_its_sender() {
+    for (bytes, words) in [(&[0xff; 4][..], "over the limit of 512"), (&[1, 0, 0, 0, 9], "malformed")] {
+        let port = Port::new();
+        let send = async {
+            let mut stream = port.connect().await;
+            identity(1).await.call(&mut stream, 0).await.unwrap();
+            stream.write_all(bytes).await.unwrap();
+            stream
+        };
+        let (errors, _stream) = tokio::join!(errors([port.rank(0, 2)]), send);
+        assert_says(&errors[0], "rank 1");
+        assert_says(&errors[0], words);
+    }
+}
+
+#[tokio::test]
+async fn a_connection_to_itself_is_refused() {
+    let Port { address, _reservation: socket } = Port::new();
+    let error = refuse_self_connection(socket.connect(address).await.unwrap()).unwrap_err();
+    assert_eq!(error.kind(), std::io::ErrorKind::ConnectionRefused);
+}

@@ -1,0 +1,77 @@
+//! Joining, over real loopback sockets.
+
+mod links;
+mod meeting;
+mod processes;
+mod roster;
+mod settings;
+mod strangers;
+
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::time::Duration;
+
+use fanfold_core::{Error, Result};
+use futures::future::join_all;
+use tokio::net::{TcpSocket, TcpStream};
+
+use super::settings::Environment;
+use super::{Builder, Membership};
+
+/// Ends a test that would otherwise hang. It is below the handshake's deadline, so that a join which
+/// waits for a silent caller fails.
+const PATIENCE: Duration = Duration::from_secs(8);
+
+/// A loopback port, reserved as a launcher does it.
+struct Port {
+    address: SocketAddr,
+    _reservation: TcpSocket,
+}
+
+impl Port {
+    fn new() -> Self {
+        Self::on(Ipv4Addr::LOCALHOST.into())
+    }
+
+    fn on(ip: IpAddr) -> Self {
+        let socket = if ip.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }.unwrap();
+        socket.set_reuseaddr(true).unwrap();
+        socket.bind((ip, 0).into()).unwrap();
+        Self { address: socket.local_addr().unwrap(), _reservation: socket }
+    }
+
+    fn rank(&self, rank: usize, world: usize) -> Builder {
+        let builder = Builder::default().rank(rank).world_size(world).secret("the secret").timeout(PATIENCE);
+        builder.rendezvous(format!("tcp://{}", self.address))
+    }
+
+    /// Connects as soon as rank 0 listens.
+    async fn connect(&self) -> TcpStream {
+        let retry = async {
+            loop {
+                match TcpStream::connect(self.address).await {
+                    Ok(stream) => return stream,
+                    Err(_) => tokio::time::sleep(Duration::from_millis(1)).await,
+                }
+            }
+        };
+        tokio::time::timeout(PATIENCE, retry).await.unwrap()
+    }
+}
+
+async fn join(builder: Builder) -> Result<Membership> {
+    tokio::spawn(builder.join_in(Environment::of(&[]))).await.unwrap()
+}
+
+async fn join_together(builders: impl IntoIterator<Item = Builder>) -> Vec<Membership> {
+    join_all(builders.into_iter().map(join)).await.into_iter().map(Result::unwrap).collect()
+}
+
+async fn errors(builders: impl IntoIterator<Item = Builder>) -> Vec<Error> {
+    let outcomes = join_all(builders.into_iter().map(join)).await;
+    outcomes.into_iter().map(|outcome| outcome.err().expect("the join should fail")).collect()
+}
+
+#[track_caller]
+fn assert_says(error: &Error, words: &str) {
+    assert!(error.to_string().contains(words), "{error:?} does not say {words:?}");
+}

@@ -1,0 +1,89 @@
+//! Ranks as processes: each is this test program again, running only the test that started it.
+
+use std::process::{Child, Command, Stdio};
+
+use rustix::process::{Resource, Rlimit, setrlimit};
+
+use super::*;
+use crate::join::Transport;
+
+fn is_rank() -> bool {
+    std::env::var_os("FANFOLD_TEST_IS_RANK").is_some()
+}
+
+struct Job {
+    ranks: Vec<Child>,
+    _port: Port,
+    _home: tempfile::TempDir,
+}
+
+impl Job {
+    /// Starts rank 0 last. No secret is set, so the ranks race to make the key file.
+    fn start(world: usize, transports: &str) -> Self {
+        let (port, home) = (Port::new(), tempfile::tempdir().unwrap());
+        let start = |rank: usize| {
+            Command::new(std::env::current_exe().unwrap())
+                .args(["--exact", std::thread::current().name().unwrap()])
+                .env_clear()
+                .envs(std::env::var_os("LD_LIBRARY_PATH").map(|path| ("LD_LIBRARY_PATH", path)))
+                .env("FANFOLD_TEST_IS_RANK", "1")
+                .env("HOME", home.path())
+                .env("FANFOLD_RANK", rank.to_string())
+                .env("FANFOLD_WORLD_SIZE", world.to_string())
+                .env("FANFOLD_RENDEZVOUS", format!("tcp://{}", port.address))
+                .env("FANFOLD_TRANSPORTS", transports)
+                .stdout(Stdio::piped())
+                .spawn()
+                .unwrap()
+        };
+        Self { ranks: (0..world).rev().map(start).collect(), _port: port, _home: home }
+    }
+
+    /// What each rank printed, from rank 0 up.
+    fn outputs(self) -> Vec<String> {
+        let output = |rank: Child| String::from_utf8(rank.wait_with_output().unwrap().stdout).unwrap();
+        self.ranks.into_iter().rev().map(output).collect()
+    }
+
+    fn assert_passes(self) {
+        for output in self.outputs() {
+            assert!(output.contains("ok. 1 passed"), "{output}");
+        }
+    }
+}
+
+#[tokio::test]
+async fn sixty_four_processes_join_from_their_environment() {
+    if !is_rank() {
+        return Job::start(64, "shm,tcp").assert_passes();
+    }
+    let own = Builder::default().timeout(PATIENCE * 4).join().await.unwrap();
+    let next = (own.rank + 1) % 64;
+    assert_eq!(own.roster.memory_domains(), [0; 64]);
+    assert_eq!(own.roster.transport(own.rank, next), Transport::Shm);
+    assert!(!own.roster.same_process(own.rank, next));
+    assert_eq!(own.roster.is_crowded(own.rank), std::thread::available_parallelism().unwrap().get() < 64);
+}
+
+#[tokio::test]
+async fn processes_connect_in_every_pair() {
+    if !is_rank() {
+        return ["shm", "tcp"].into_iter().for_each(|list| Job::start(8, list).assert_passes());
+    }
+    let own = Builder::default().timeout(PATIENCE).join().await.unwrap();
+    super::links::connect_all(own, |_, _| true).await;
+}
+
+#[tokio::test]
+async fn too_few_descriptors_on_rank_0_is_an_error_that_names_the_limit() {
+    if !is_rank() {
+        let output = Job::start(16, "shm").outputs().remove(0);
+        return assert!(output.contains("ok. 1 passed"), "{output}");
+    }
+    if std::env::var("FANFOLD_RANK").unwrap() != "0" {
+        return assert!(Builder::default().timeout(Duration::from_secs(3)).join().await.is_err());
+    }
+    let open = std::fs::read_dir("/proc/self/fd").unwrap().count() as u64;
+    setrlimit(Resource::Nofile, Rlimit { current: Some(open + 4), maximum: Some(open + 4) }).unwrap();
+    assert_says(&Builder::default().timeout(PATIENCE).join().await.err().unwrap(), "ulimit -n");
+}

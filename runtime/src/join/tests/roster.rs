@@ -1,0 +1,38 @@
+use super::*;
+use crate::join::member::{Member, Place};
+use crate::join::{Roster, Transport};
+
+fn member(kernel: u128, network: u64, cores: u64) -> Member {
+    let place = Place { kernel, network, process: 0, cores: vec![0, cores], cgroup: 0, quota: None };
+    Member { id: 0, shm: true, tcp: Some((Ipv4Addr::LOCALHOST, 1).into()), place }
+}
+
+#[test]
+fn shared_memory_needs_one_kernel_and_one_network_namespace() {
+    let mut members = vec![member(1, 1, 1), member(2, 1, 1), member(1, 2, 1), member(1, 1, 1)];
+    let roster = Roster::new(members.clone()).unwrap();
+    assert_eq!(roster.memory_domains(), [0, 1, 2, 0]);
+    assert_eq!(
+        [1, 2, 3].map(|peer| roster.transport(0, peer)),
+        [Transport::Tcp, Transport::Tcp, Transport::Shm]
+    );
+    assert_eq!([0, 1, 2, 3].map(|rank| roster.local_rank(rank)), [0, 0, 1, 2]);
+    assert_eq!(roster.obstacle_to_shm(0, 2).unwrap(), "they are in different network namespaces");
+
+    members[3].tcp = None;
+    let error = Roster::new(members).unwrap_err();
+    assert_says(&error, "rank 1 and rank 3: they are on different hosts, and rank 3 does not allow tcp");
+}
+
+#[test]
+fn ranks_are_crowded_by_their_masks_or_their_quota() {
+    let crowded = |members: &[Member]| Roster::new(members.to_vec()).unwrap().is_crowded(0);
+    assert!(!crowded(&[member(1, 1, 0b01), member(1, 2, 0b10), member(2, 1, 0b01)]));
+    assert!(crowded(&[member(1, 1, 0b01), member(1, 2, 0b01), member(2, 1, 0b10)]));
+
+    let mut pods = [member(1, 1, 0xff), member(1, 1, 0xff)];
+    pods[0].place.quota = Some(1);
+    assert!(crowded(&pods));
+    pods[1].place.cgroup = 1;
+    assert!(!crowded(&pods));
+}
