@@ -2,6 +2,7 @@
 
 use std::io;
 use std::net::SocketAddr;
+use std::os::fd::AsFd;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
@@ -33,7 +34,6 @@ impl Connection {
     }
 }
 
-#[derive(Default)]
 pub(super) struct Listeners {
     pub shm: Option<UnixListener>,
     pub tcp: Option<TcpListener>,
@@ -47,6 +47,15 @@ impl Listeners {
         }
         let Some(listener) = &self.tcp else { return Poll::Pending };
         listener.poll_accept(cx).map_ok(|(stream, from)| (Connection::Tcp(stream), Some(from)))
+    }
+}
+
+impl Drop for Listeners {
+    /// Closing is not enough: a child that another thread is spawning holds the sockets until its exec.
+    fn drop(&mut self) {
+        for socket in self.shm.iter().map(AsFd::as_fd).chain(self.tcp.iter().map(AsFd::as_fd)) {
+            let _ = rustix::net::shutdown(socket, rustix::net::Shutdown::Both);
+        }
     }
 }
 

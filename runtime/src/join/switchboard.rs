@@ -43,15 +43,13 @@ impl Switchboard {
         rank: usize,
         timeout: Duration,
         roster: Arc<Roster>,
-        listeners: Listeners,
+        mut listeners: Listeners,
         key: &Key,
     ) -> Self {
         let world = roster.world();
         let is_used = |transport| (0..world).any(|p| p != rank && roster.transport(rank, p) == transport);
-        let listeners = Listeners {
-            shm: listeners.shm.filter(|_| is_used(Transport::Shm)),
-            tcp: listeners.tcp.filter(|_| is_used(Transport::Tcp)),
-        };
+        listeners.shm.take_if(|_| !is_used(Transport::Shm));
+        listeners.tcp.take_if(|_| !is_used(Transport::Tcp));
         let identity = Arc::new(Identity::new(key.for_job(&roster.member(0).id.to_le_bytes()), rank));
         let door = Door::new(listeners, identity.clone(), world);
         let (wants, wants_received) = unbounded_channel();

@@ -6,7 +6,7 @@ use tokio::time::sleep;
 use super::*;
 use crate::join::handshake::{Identity, VERSION};
 use crate::join::secret::Key;
-use crate::join::socket::refuse_self_connection;
+use crate::join::socket::{Listeners, listen_tcp, refuse_self_connection};
 
 async fn identity(rank: usize) -> Identity {
     let key = Key::load(None, Environment::of(&[("FANFOLD_SECRET", "the secret")]), PATIENCE).await;
@@ -104,7 +104,7 @@ async fn a_second_rank_0_is_told_from_a_busy_port() {
 #[tokio::test]
 async fn another_program_on_the_port_is_named() {
     let port = Port::new();
-    let server = crate::join::socket::listen_tcp(port.address).unwrap();
+    let server = listen_tcp(port.address).unwrap();
     tokio::spawn(async move {
         let mut clients = Vec::new();
         while let Ok((mut client, _)) = server.accept().await {
@@ -156,7 +156,7 @@ async fn a_guest_that_leaves_is_named() {
 #[tokio::test]
 async fn a_host_that_leaves_is_named() {
     let port = Port::new();
-    let listener = crate::join::socket::listen_tcp(port.address).unwrap();
+    let listener = listen_tcp(port.address).unwrap();
     let leave = async { identity(0).await.answer(&mut listener.accept().await.unwrap().0).await.unwrap() };
     let (errors, _) = tokio::join!(errors([port.rank(1, 3)]), leave);
     assert!(matches!(errors[0], Error::PeerGone { rank: 0, .. }), "{errors:?}");
@@ -194,4 +194,13 @@ async fn a_connection_to_itself_is_refused() {
     let Port { address, _reservation: socket } = Port::new();
     let error = refuse_self_connection(socket.connect(address).await.unwrap()).unwrap_err();
     assert_eq!(error.kind(), std::io::ErrorKind::ConnectionRefused);
+}
+
+#[tokio::test]
+async fn a_closed_port_is_free_even_if_a_child_inherited_its_descriptor() {
+    let port = Port::new();
+    let listener = listen_tcp(port.address).unwrap();
+    let _inherited = rustix::io::dup(&listener).unwrap();
+    drop(Listeners { shm: None, tcp: Some(listener) });
+    listen_tcp(port.address).unwrap();
 }
