@@ -15,11 +15,101 @@ pub enum Collective {
     Barrier,
     /// Every rank gets the reduction of all inputs.
     AllReduce,
+    /// The root gets the reduction of all inputs.
+    Reduce,
+    /// Every rank gets the root's input.
+    Broadcast,
+    /// Rank N gets the reduction of every rank's part N.
+    ReduceScatter,
+    /// Every rank gets every rank's part.
+    AllGather,
+    /// Rank N gets part N of every rank.
+    AllToAll,
+    /// The root gets every rank's part.
+    Gather,
+    /// Rank N gets the root's part N.
+    Scatter,
+    /// [`Self::ReduceScatter`] with parts of any lengths.
+    ReduceScatterV,
+    /// [`Self::AllGather`] with parts of any lengths.
+    AllGatherV,
+    /// [`Self::AllToAll`] with parts of any lengths.
+    AllToAllV,
+    /// [`Self::Gather`] with parts of any lengths.
+    GatherV,
+    /// [`Self::Scatter`] with parts of any lengths.
+    ScatterV,
+    /// A plan of the caller's own.
+    Custom,
 }
 
 impl Collective {
     /// Every kind, in the order of its discriminant.
-    pub const ALL: &[Self] = &[Self::Barrier, Self::AllReduce];
+    pub const ALL: &[Self] = &[
+        Self::Barrier,
+        Self::AllReduce,
+        Self::Reduce,
+        Self::Broadcast,
+        Self::ReduceScatter,
+        Self::AllGather,
+        Self::AllToAll,
+        Self::Gather,
+        Self::Scatter,
+        Self::ReduceScatterV,
+        Self::AllGatherV,
+        Self::AllToAllV,
+        Self::GatherV,
+        Self::ScatterV,
+        Self::Custom,
+    ];
+
+    /// The name used in messages.
+    pub const fn name(self) -> &'static str {
+        match self {
+            Self::Barrier => "barrier",
+            Self::AllReduce => "all_reduce",
+            Self::Reduce => "reduce",
+            Self::Broadcast => "broadcast",
+            Self::ReduceScatter => "reduce_scatter",
+            Self::AllGather => "all_gather",
+            Self::AllToAll => "all_to_all",
+            Self::Gather => "gather",
+            Self::Scatter => "scatter",
+            Self::ReduceScatterV => "reduce_scatter_v",
+            Self::AllGatherV => "all_gather_v",
+            Self::AllToAllV => "all_to_all_v",
+            Self::GatherV => "gather_v",
+            Self::ScatterV => "scatter_v",
+            Self::Custom => "custom",
+        }
+    }
+
+    /// Whether it has a root.
+    #[inline]
+    pub const fn is_rooted(self) -> bool {
+        matches!(
+            self,
+            Self::Reduce | Self::Broadcast | Self::Gather | Self::Scatter | Self::GatherV | Self::ScatterV
+        )
+    }
+
+    /// Whether it may apply an operator.
+    #[inline]
+    pub const fn reduces(self) -> bool {
+        matches!(
+            self,
+            Self::AllReduce | Self::Reduce | Self::ReduceScatter | Self::ReduceScatterV | Self::Custom
+        )
+    }
+
+    /// Whether its parts may differ in length.
+    #[inline]
+    pub const fn is_variable(self) -> bool {
+        matches!(
+            self,
+            Self::ReduceScatterV | Self::AllGatherV | Self::AllToAllV | Self::GatherV | Self::ScatterV
+        )
+    }
 }
 
 /// A collective call, as far as every rank must make it alike.
@@ -32,9 +122,9 @@ pub struct Description {
     pub dtype: DataType,
     /// The operator, for a reduction.
     pub op: ReduceOp,
-    /// The root, for a collective that has one.
+    /// The root, for a collective that has one. For a custom one, a digest that tells plans apart.
     pub root: u32,
-    /// The number of elements.
+    /// The number of elements, in one part if there are parts. If those vary, a digest of their counts.
     pub count: u64,
 }
 
@@ -67,10 +157,23 @@ impl Description {
 
 impl fmt::Display for Description {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { kind, dtype, op, count, .. } = self;
-        match kind {
-            Collective::Barrier => write!(f, "barrier"),
-            Collective::AllReduce => write!(f, "all_reduce({count} x {dtype}, {op:?})"),
+        let Self { kind, dtype, op, root, count } = *self;
+        f.write_str(kind.name())?;
+        if kind == Collective::Barrier {
+            return Ok(());
+        } else if kind.is_variable() {
+            write!(f, "({dtype}, counts with digest {count:016x}")?;
+        } else {
+            write!(f, "({count} x {dtype}")?;
         }
+        if kind.reduces() {
+            write!(f, ", {op:?}")?;
+        }
+        if kind.is_rooted() {
+            write!(f, ", root {root}")?;
+        } else if kind == Collective::Custom {
+            write!(f, ", plans with digest {root:08x}")?;
+        }
+        f.write_str(")")
     }
 }

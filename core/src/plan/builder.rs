@@ -1,9 +1,11 @@
 //! Assembles a plan, and adds the signals that its rules call for.
 
 use std::collections::BTreeSet;
+use std::ops::Range;
 
+use super::butterfly::Butterfly;
 use super::topology::GROUP;
-use super::{Action, Cut, Operand, Place, Plan, Register, Span, Stage, butterfly, neighbours};
+use super::{Action, Cut, Operand, Place, Plan, Register, Span, Stage, neighbours};
 use crate::Width;
 
 /// Builds one rank's [`Plan`].
@@ -38,7 +40,7 @@ impl PlanBuilder {
     }
 
     /// A new register for the blocks with these numbers.
-    pub fn scratch(&mut self, blocks: std::ops::Range<usize>, width: Width) -> Span {
+    pub fn scratch(&mut self, blocks: Range<usize>, width: Width) -> Span {
         let span = Span::new(Place::Scratch(self.plan.scratch.len()), blocks);
         self.plan.scratch.push(Register { first: span.first, blocks: span.blocks, width });
         span
@@ -68,7 +70,7 @@ impl PlanBuilder {
     pub fn finish(mut self) -> Plan {
         // A smaller world is all neighbours, so their signals suffice.
         if self.world > GROUP && self.rank < self.world {
-            butterfly::barrier(&mut self);
+            Butterfly::new(self.world).barrier(&mut self);
         }
         self.finish_synchronized()
     }

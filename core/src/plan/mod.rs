@@ -5,11 +5,18 @@
 //! into **chunks** and runs the whole plan once for each, with later rounds trailing earlier ones.
 
 mod algorithm;
+mod all_gather;
 mod all_reduce;
+mod all_to_all;
+mod barrier;
+mod broadcast;
 mod builder;
 mod butterfly;
 mod cost;
+mod gather;
 mod planner;
+mod reduce;
+mod reduce_scatter;
 mod reduction;
 mod stage;
 mod topology;

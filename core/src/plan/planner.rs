@@ -1,40 +1,38 @@
 //! Chooses an algorithm for a call, and builds its plan.
 
+use std::array;
+
 use super::cost::Model;
-use super::reduction::Reduction;
-use super::topology::{GROUP, Tiers};
-use super::{Algorithm, Cut, Plan, PlanBuilder, Topology, all_reduce, butterfly};
-use crate::{Collective, DataType, Description, Width};
+use super::{Algorithm, Plan, Topology};
+use crate::{Collective, Description, Width};
 
 /// Sizes are told apart by their number of bits, up to a terabyte. No choice changes beyond that.
 const SIZES: usize = 41;
+/// A partial sum is 1, 2 or 4 times as wide as an element.
+const WIDENINGS: usize = 3;
 
 /// The plans of one world.
 #[derive(Clone, Debug)]
 pub struct Planner {
     topology: Topology,
-    /// The cheapest algorithm by kind, element size as a power of two, whether partial sums are wider
-    /// than elements, and bits in the count.
-    choices: Box<[[[Algorithm; SIZES]; DataType::ALL.len()]; Collective::ALL.len()]>,
+    choices: [[[Algorithm; SIZES]; WIDENINGS]; Collective::ALL.len()],
 }
 
 impl Planner {
-    /// Works out which algorithm is cheapest for each call.
+    /// Works out which algorithm is cheapest for each kind and size of call.
     pub fn new(topology: Topology) -> Self {
         let model = Model::new(&topology);
-        let mut choices =
-            Box::new([[[Algorithm::Barrier; SIZES]; DataType::ALL.len()]; Collective::ALL.len()]);
-        for &kind in Collective::ALL {
-            for &dtype in DataType::ALL {
-                let widening = (dtype.size_at(Width::Partial) / dtype.size()) as f64;
-                choices[kind as usize][dtype as usize] = std::array::from_fn(|bits| {
-                    let bytes = dtype.size() as f64 * (bits as f64 - 0.5).exp2();
-                    let cost = |algorithm| model.microseconds(algorithm, bytes, widening);
-                    let candidates = Algorithm::serving(kind).iter().copied();
-                    candidates.min_by(|&a, &b| cost(a).total_cmp(&cost(b))).unwrap_or(Algorithm::Barrier)
-                });
-            }
-        }
+        let cheapest = |kind: usize, widening: usize, bits: usize| {
+            let (bytes, widening) = ((bits as f64 - 0.5).exp2(), f64::from(1 << widening));
+            let cost = |algorithm| model.microseconds(algorithm, bytes, widening);
+            // On two ranks a single round measured fastest at every size.
+            let considered = if topology.world() > 2 { usize::MAX } else { 1 };
+            let candidates = Algorithm::serving(Collective::ALL[kind]).iter().copied().take(considered);
+            candidates.min_by(|&a, &b| cost(a).total_cmp(&cost(b))).unwrap_or(Algorithm::Barrier)
+        };
+        let choices = array::from_fn(|kind| {
+            array::from_fn(|widening| array::from_fn(|bits| cheapest(kind, widening, bits)))
+        });
         Self { topology, choices }
     }
 
@@ -44,34 +42,23 @@ impl Planner {
     }
 
     /// The algorithm for a call. Every rank gets the same answer, whatever the operator and root.
+    /// A [`Collective::Custom`] call brings its own plan, so the answer for one means nothing.
     #[inline]
     pub fn choose(&self, call: &Description) -> Algorithm {
-        let bits = (u64::BITS - call.count.leading_zeros()) as usize;
-        self.choices[call.kind as usize][call.dtype as usize][bits.min(SIZES - 1)]
+        let size_bits = |width| call.dtype.size_at(width).trailing_zeros() as usize;
+        let bits = (u64::BITS - call.count.leading_zeros()) as usize + size_bits(Width::Element);
+        let widening = size_bits(Width::Partial) - size_bits(Width::Element);
+        self.choices[call.kind as usize][widening][bits.min(SIZES - 1)]
     }
 
-    /// The plan that `rank` runs. `rank` and `root` must be inside the world.
-    pub fn plan(&self, algorithm: Algorithm, rank: usize, _root: usize) -> Plan {
+    /// The plan that `rank` runs. An algorithm without a root ignores `root`.
+    ///
+    /// # Panics
+    ///
+    /// If `rank` or `root` is outside the world.
+    pub fn plan(&self, algorithm: Algorithm, rank: usize, root: usize) -> Plan {
         let world = self.topology.world();
-        match algorithm {
-            Algorithm::Barrier => {
-                let mut plan = PlanBuilder::new(rank, world, Cut::Even(1));
-                butterfly::barrier(&mut plan);
-                plan.finish_synchronized()
-            }
-            _ => all_reduce::plan(rank, world, &shape(&self.topology, algorithm)),
-        }
-    }
-}
-
-/// The shape of an algorithm that reduces by tiers.
-pub(super) fn shape(topology: &Topology, algorithm: Algorithm) -> Reduction {
-    let (world, run) = (topology.world(), topology.run);
-    match algorithm {
-        Algorithm::AllReduceExchange => Reduction::new(world, Tiers::FLAT, 1),
-        Algorithm::AllReduceHierarchy => {
-            Reduction::new(world, topology.tiers(), if 1 < run && run < world { run } else { GROUP })
-        }
-        _ => Reduction::new(world, topology.tiers(), world),
+        assert!(rank < world && root < world, "rank {rank} or root {root} is outside a world of {world}");
+        algorithm.plan(&self.topology, rank, root)
     }
 }
