@@ -11,7 +11,25 @@ use crate::Width;
 /// Builds one rank's [`Plan`].
 ///
 /// Rounds may be filled in any order. Within one, the sends run first and so see only what earlier
-/// rounds wrote; otherwise stages run in the order they were added. Nothing is validated here.
+/// rounds wrote; otherwise stages run in the order they were added. Nothing is validated here:
+/// that is the job of [`check`](super::check()).
+///
+/// ```
+/// use fanfold_core::plan::{Cut, Expected, Goal, PlanBuilder, Span, check};
+///
+/// let world = 12;
+/// let previous = |rank| (rank + world - 1) % world;
+/// let plans: Vec<_> = (0..world)
+///     .map(|rank| {
+///         let mut plan = PlanBuilder::new(rank, world, Cut::Even(1));
+///         plan.send(0, (rank + 1) % world, Span::input(0));
+///         plan.receive(0, previous(rank), Span::output(0));
+///         plan.finish()
+///     })
+///     .collect();
+/// let goal = Goal::new(|rank, block| Expected::Copy { rank: previous(rank), block });
+/// check(&plans, &goal.in_place(true)).unwrap();
+/// ```
 #[derive(Clone, Debug)]
 pub struct PlanBuilder {
     rank: usize,

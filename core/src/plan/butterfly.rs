@@ -54,7 +54,10 @@ impl Butterfly {
         }
         if rank < self.trunk {
             for (round, &tier) in (self.start()..).zip(&self.tiers) {
-                let ends = others(tier.members(rank), rank).flat_map(|peer| [(rank, peer), (peer, rank)]);
+                // Ranks take first from the peer that sends to them first.
+                let peers: Vec<_> = others(tier.members(rank), rank).collect();
+                let ends =
+                    peers.iter().map(|&to| (rank, to)).chain(peers.iter().rev().map(|&from| (from, rank)));
                 hops.extend(ends.map(|(from, to)| Hop { round, from, to, leg: Leg::Along(tier) }));
             }
         }

@@ -12,6 +12,7 @@ mod barrier;
 mod broadcast;
 mod builder;
 mod butterfly;
+mod check;
 mod cost;
 mod gather;
 mod planner;
@@ -23,6 +24,7 @@ mod topology;
 
 pub use algorithm::Algorithm;
 pub use builder::PlanBuilder;
+pub use check::{Expected, Flaw, Goal, check};
 pub use planner::Planner;
 pub use stage::{Action, Cut, MAX_OPERANDS, Operand, Place, Plan, Register, Span, Stage};
 pub use topology::{Topology, neighbours};

@@ -39,6 +39,17 @@ pub enum Cut {
     Parts,
 }
 
+impl Cut {
+    /// How many blocks a whole buffer has.
+    #[inline]
+    pub const fn blocks(self, world: usize) -> usize {
+        match self {
+            Self::Even(blocks) => blocks,
+            Self::Parts => world,
+        }
+    }
+}
+
 /// An action and the round it belongs to.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Stage {
@@ -87,6 +98,29 @@ impl Action {
             Operand::Incoming { from, .. } => Some(*from),
             Operand::Local(_) => None,
         }))
+    }
+
+    /// The local blocks it reads.
+    pub fn reads(&self) -> impl Iterator<Item = Span> {
+        let (single, operands) = match self {
+            Self::Send { span, .. } | Self::Copy { from: span, .. } => (Some(*span), &[][..]),
+            Self::Reduce { operands, .. } => (None, &operands[..]),
+            Self::Receive { .. } => (None, &[][..]),
+        };
+        single.into_iter().chain(operands.iter().filter_map(|operand| match operand {
+            Operand::Local(span) => Some(*span),
+            Operand::Incoming { .. } => None,
+        }))
+    }
+
+    /// The blocks it writes, if any.
+    pub fn writes(&self) -> Option<Span> {
+        match self {
+            Self::Receive { span: into, .. } | Self::Copy { into, .. } | Self::Reduce { into, .. } => {
+                Some(*into)
+            }
+            Self::Send { .. } => None,
+        }
     }
 }
 
@@ -139,6 +173,13 @@ impl Span {
     /// The numbers of its blocks.
     pub fn range(self) -> Range<usize> {
         self.first..self.first.saturating_add(self.blocks)
+    }
+
+    /// Whether two spans share memory, in a call that is or is not in place.
+    pub fn overlaps(self, other: Self, in_place: bool) -> bool {
+        let memory = |place| if in_place && place == Place::Input { Place::Output } else { place };
+        memory(self.place) == memory(other.place)
+            && self.first.max(other.first) < self.range().end.min(other.range().end)
     }
 }
 
