@@ -67,6 +67,10 @@ pub enum Error {
     #[error("the range {start}..{end} is not inside a buffer of {len} elements")]
     Range { start: usize, end: usize, len: usize },
 
+    /// The two sides of a copy between a GPU and the host differ in length.
+    #[error("cannot copy between {device} elements on a GPU and {host} on the host: make them as long")]
+    CopyLength { device: usize, host: usize },
+
     /// Two ranks made different calls at the same point of a lane.
     #[error(
         "rank {} called {}, but rank {} called {}: every rank must make the same calls in the same order",

@@ -1,0 +1,233 @@
+// The fused reduction: reads one block of every rank's input, combines the values as a tree in rank
+// order, and writes the result to that block of every rank's output.
+//
+// Threads share nothing and wait for nothing, and each reads all of an element's inputs before it
+// writes any output, so the reduction may be in place. The file includes no header: clang compiles
+// it without a toolkit (generate.sh), and any C++ compiler does for tests (host.cpp).
+
+#ifdef __CUDA__
+#define KERNEL extern "C" __attribute__((global))
+#define INLINE __attribute__((device, always_inline)) inline
+#define THREAD \
+    (u64(__nvvm_read_ptx_sreg_ctaid_x()) * __nvvm_read_ptx_sreg_ntid_x() + __nvvm_read_ptx_sreg_tid_x())
+#define THREADS (u64(__nvvm_read_ptx_sreg_nctaid_x()) * __nvvm_read_ptx_sreg_ntid_x())
+#define UNROLLED _Pragma("unroll")
+#define ROLLED _Pragma("nounroll")
+#endif
+
+using i8 = signed char;
+using i16 = short;
+using i32 = int;
+using i64 = long long;
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned;
+using u64 = unsigned long long;
+using Vector = u32 __attribute__((vector_size(16)));
+
+// These three mirror `MAX_RANKS`, `ReduceOp` and `Arguments` in Rust.
+constexpr u32 MAX_RANKS = 64;
+enum Op : u32 { SUM, PROD, MIN, MAX, AVG, BIT_AND, BIT_OR, BIT_XOR };
+struct Arguments {
+    u64 count;    // Elements in the block.
+    u64 head;     // Elements before the first vector.
+    u64 vectors;  // Vectors, which are aligned in every input and output.
+    u32 world;
+    Op op;
+    const char* inputs[MAX_RANKS];
+    char* outputs[MAX_RANKS];
+};
+
+template <class To, class From> INLINE To bit_cast(From from) { return __builtin_bit_cast(To, from); }
+
+// Each element type says how it is `Stored`, and what `Partial` type it accumulates in.
+
+template <class T, class Unsigned> struct Integer {
+    using Stored = T;
+    using Partial = T;
+    static constexpr bool IS_INTEGER = true;
+    static INLINE T widen(T value) { return value; }
+    static INLINE T narrow(T value) { return value; }
+    static INLINE T sum(T a, T b) { return T(Unsigned(a) + Unsigned(b)); }
+    static INLINE T prod(T a, T b) { return T(Unsigned(a) * Unsigned(b)); }
+    static INLINE T min(T a, T b) { return a < b ? a : b; }
+    static INLINE T max(T a, T b) { return a < b ? b : a; }
+};
+
+template <class T, class Bits> struct Float {
+    using Stored = T;
+    using Partial = T;
+    static constexpr bool IS_INTEGER = false;
+    static INLINE T widen(T value) { return value; }
+    static INLINE T narrow(T value) { return value; }
+    static INLINE T sum(T a, T b) { return a + b; }
+    static INLINE T prod(T a, T b) { return a * b; }
+    // When neither is less, the union of their bits is NaN if either is, and -0 if either is.
+    static INLINE T min(T a, T b) {
+        T either = bit_cast<T>(bit_cast<Bits>(a) | bit_cast<Bits>(b));
+        return a < b ? a : b < a ? b : either;
+    }
+    static INLINE T max(T a, T b) { return -min(-a, -b); }
+};
+
+// Rounds to the nearest even value of a narrower format. Magnitudes stop at the encoding `LIMIT`.
+template <class Stored, u32 MANTISSA, u32 BIAS, u32 LIMIT> INLINE Stored round_to(float value) {
+    constexpr u32 SIGN = 1u << (8 * sizeof(Stored) - 1), DROPPED = 23 - MANTISSA;
+    constexpr u32 LEAST_NORMAL = (128 - BIAS) << 23;
+    // The last place of this float is the format's least denormal, so adding it does the rounding.
+    constexpr u32 ANCHOR = LEAST_NORMAL + (DROPPED << 23);
+
+    u32 bits = bit_cast<u32>(value), magnitude = bits & 0x7fffffff;
+    u32 denormal = bit_cast<u32>(bit_cast<float>(magnitude) + bit_cast<float>(ANCHOR)) - ANCHOR;
+    u32 nudge = (1u << (DROPPED - 1)) - 1 + (magnitude >> DROPPED & 1);
+    u32 normal = (magnitude - ((127 - BIAS) << 23) + nudge) >> DROPPED;
+    u32 code = magnitude < LEAST_NORMAL ? denormal : normal < LIMIT ? normal : LIMIT;
+    return Stored((value != value ? SIGN - 1 : code) | (bits >> 31) * SIGN);
+}
+
+struct F16 : Float<float, u32> {
+    using Stored = u16;
+#ifdef __CUDA__
+    static INLINE float widen(u16 bits) { return bit_cast<_Float16>(bits); }
+    static INLINE u16 narrow(float value) { return bit_cast<u16>(_Float16(value)); }
+#else
+    // Not every host compiler has `_Float16`.
+    static INLINE float widen(u16 bits) {
+        u32 shifted = u32(bits & 0x7fff) << 13;
+        float magnitude = (bits & 0x7c00) == 0x7c00 ? bit_cast<float>(shifted | 0x7f800000)
+                                                    : bit_cast<float>(shifted) * 0x1p112f;
+        return bits & 0x8000 ? -magnitude : magnitude;
+    }
+    static INLINE u16 narrow(float value) { return round_to<u16, 10, 15, 0x7c00>(value); }
+#endif
+};
+
+struct Bf16 : Float<float, u32> {
+    using Stored = u16;
+    static INLINE float widen(u16 bits) { return bit_cast<float>(u32(bits) << 16); }
+    static INLINE u16 narrow(float value) {
+        u32 bits = bit_cast<u32>(value);
+        return value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+    }
+};
+
+struct F8E4M3 : Float<float, u32> {
+    using Stored = u8;
+    static INLINE float widen(u8 bits) {
+        u16 half = (bits & 0x7f) == 0x7f ? 0x7fff : (bits & 0x80) << 8 | (bits & 0x7f) << 7;
+        return F16::widen(half) * 256.0f;
+    }
+    static INLINE u8 narrow(float value) { return round_to<u8, 3, 7, 0x7e>(value); }
+};
+
+struct F8E5M2 : Float<float, u32> {
+    using Stored = u8;
+    static INLINE float widen(u8 bits) { return F16::widen(u16(bits << 8)); }
+    static INLINE u8 narrow(float value) { return round_to<u8, 2, 15, 0x7b>(value); }
+};
+
+// The elements of type `E` in one memory access of type `Access`, as partial results.
+template <class E, class Access> struct Values {
+    static constexpr u32 COUNT = sizeof(Access) / sizeof(typename E::Stored);
+    struct Packed {
+        typename E::Stored at[COUNT];
+    };
+    typename E::Partial at[COUNT];
+
+#define EACH UNROLLED for (u32 i = 0; i < COUNT; i++)
+
+    static INLINE Values widen(Access access) {
+        Packed packed = bit_cast<Packed>(access);
+        Values values;
+        EACH values.at[i] = E::widen(packed.at[i]);
+        return values;
+    }
+
+    INLINE Access finish(Op op, u32 world) {
+        if (op == AVG) EACH at[i] /= typename E::Partial(world);
+        Packed packed;
+        EACH packed.at[i] = E::narrow(at[i]);
+        return bit_cast<Access>(packed);
+    }
+
+    // Every thread takes the same branch, and a kernel per operator would be far more to compile.
+    // All the operators commute, so the order of the two sides does not matter.
+    INLINE void combine(Op op, const Values& other) {
+        if (op == SUM || op == AVG) EACH at[i] = E::sum(at[i], other.at[i]);
+        else if (op == PROD) EACH at[i] = E::prod(at[i], other.at[i]);
+        else if (op == MIN) EACH at[i] = E::min(at[i], other.at[i]);
+        else if (op == MAX) EACH at[i] = E::max(at[i], other.at[i]);
+        else if constexpr (E::IS_INTEGER) {
+            if (op == BIT_AND) EACH at[i] &= other.at[i];
+            else if (op == BIT_OR) EACH at[i] |= other.at[i];
+            else EACH at[i] ^= other.at[i];
+        }
+    }
+};
+
+// Combines the up to four ranks from `first`. It loads them all first, so their latencies overlap.
+template <class E, class Access>
+INLINE Values<E, Access> reduce_quad(const Arguments& arguments, u32 first, u64 offset) {
+    using V = Values<E, Access>;
+    u32 ranks = arguments.world - first;
+    Access loaded[4] = {};
+    UNROLLED for (u32 i = 0; i < 4; i++) {
+        if (i == 0 || i < ranks) loaded[i] = *(const Access*)(arguments.inputs[first + i] + offset);
+    }
+    V left = V::widen(loaded[0]);
+    if (ranks > 1) left.combine(arguments.op, V::widen(loaded[1]));
+    if (ranks > 2) {
+        V right = V::widen(loaded[2]);
+        if (ranks > 3) right.combine(arguments.op, V::widen(loaded[3]));
+        left.combine(arguments.op, right);
+    }
+    return left;
+}
+
+// Reduces the access at byte `offset`. Quads merge like the carries of a binary counter: where bit
+// `level` of a quad's number is set, a subtree of 2^level quads is waiting on its left.
+template <class E, class Access> INLINE void reduce_at(const Arguments& arguments, u64 offset) {
+    using V = Values<E, Access>;
+    // Level 0 stays in registers. The others are in local memory, which only over 8 ranks touch.
+    V values, lowest = {}, higher[3];
+    static_assert(MAX_RANKS == 4 << 4, "four levels of quads");
+
+    ROLLED for (u32 quad = 0;; quad++) {
+        values = reduce_quad<E, Access>(arguments, 4 * quad, offset);
+        bool last = 4 * quad + 4 >= arguments.world;
+        u32 waiting = last ? quad : quad & ~(quad + 1);
+        ROLLED for (; waiting != 0; waiting &= waiting - 1) {
+            V left = lowest;
+            if (waiting % 2 == 0) left = higher[__builtin_ctz(waiting) - 1];
+            values.combine(arguments.op, left);
+        }
+        if (last) break;
+        lowest = values;
+        if (quad % 2 == 1) higher[__builtin_ctz(~quad) - 1] = values;
+    }
+
+    Access result = values.finish(arguments.op, arguments.world);
+    ROLLED for (u32 rank = 0; rank < arguments.world; rank++) {
+        *(Access*)(arguments.outputs[rank] + offset) = result;
+    }
+}
+
+template <class E> INLINE void reduce(const Arguments& arguments) {
+    using Stored = typename E::Stored;
+    ROLLED for (u64 i = THREAD; i < arguments.vectors; i += THREADS) {
+        reduce_at<E, Vector>(arguments, arguments.head * sizeof(Stored) + i * sizeof(Vector));
+    }
+    u64 in_vectors = arguments.vectors * Values<E, Vector>::COUNT;
+    ROLLED for (u64 i = THREAD; i < arguments.count - in_vectors; i += THREADS) {
+        reduce_at<E, Stored>(arguments, (i < arguments.head ? i : i + in_vectors) * sizeof(Stored));
+    }
+}
+
+#define FOR_EACH_TYPE(X) \
+    X(i8, Integer<i8, u32>) X(i16, Integer<i16, u32>) X(i32, Integer<i32, u32>) X(i64, Integer<i64, u64>) \
+    X(u8, Integer<u8, u32>) X(u16, Integer<u16, u32>) X(u32, Integer<u32, u32>) X(u64, Integer<u64, u64>) \
+    X(f32, Float<float, u32>) X(f64, Float<double, u64>) X(f16, F16) X(bf16, Bf16) \
+    X(f8e4m3, F8E4M3) X(f8e5m2, F8E5M2)
+
+#define DEFINE(name, ...) KERNEL void reduce_##name(const Arguments arguments) { reduce<__VA_ARGS__>(arguments); }
+FOR_EACH_TYPE(DEFINE)
