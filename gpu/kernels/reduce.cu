@@ -42,16 +42,18 @@ template <class To, class From> INLINE To bit_cast(From from) { return __builtin
 
 // Each element type says how it is `Stored`, and what `Partial` type it accumulates in.
 
-template <class T, class Unsigned> struct Integer {
+// `Wide` is at least a register wide, and only its low bits count until the end.
+template <class T, class Wide, class Unsigned> struct Integer {
     using Stored = T;
-    using Partial = T;
+    using Partial = Wide;
     static constexpr bool IS_INTEGER = true;
-    static INLINE T widen(T value) { return value; }
-    static INLINE T narrow(T value) { return value; }
-    static INLINE T sum(T a, T b) { return T(Unsigned(a) + Unsigned(b)); }
-    static INLINE T prod(T a, T b) { return T(Unsigned(a) * Unsigned(b)); }
-    static INLINE T min(T a, T b) { return a < b ? a : b; }
-    static INLINE T max(T a, T b) { return a < b ? b : a; }
+    static INLINE Wide widen(T value) { return value; }
+    static INLINE T narrow(Wide value) { return T(value); }
+    static INLINE Wide sum(Wide a, Wide b) { return Wide(Unsigned(a) + Unsigned(b)); }
+    static INLINE Wide prod(Wide a, Wide b) { return Wide(Unsigned(a) * Unsigned(b)); }
+    static INLINE Wide min(Wide a, Wide b) { return a < b ? a : b; }
+    static INLINE Wide max(Wide a, Wide b) { return a < b ? b : a; }
+    static INLINE Wide average(Wide sum, u32 world) { return Wide(T(sum)) / Wide(world); }
 };
 
 template <class T, class Bits> struct Float {
@@ -68,6 +70,7 @@ template <class T, class Bits> struct Float {
         return a < b ? a : b < a ? b : either;
     }
     static INLINE T max(T a, T b) { return -min(-a, -b); }
+    static INLINE T average(T sum, u32 world) { return sum / T(world); }
 };
 
 // Rounds to the nearest even value of a narrower format. Magnitudes stop at the encoding `LIMIT`.
@@ -128,26 +131,38 @@ struct F8E5M2 : Float<float, u32> {
 
 // The elements of type `E` in one memory access of type `Access`, as partial results.
 template <class E, class Access> struct Values {
-    static constexpr u32 COUNT = sizeof(Access) / sizeof(typename E::Stored);
+    using Stored = typename E::Stored;
+    static constexpr u32 COUNT = sizeof(Access) / sizeof(Stored), BITS = 8 * sizeof(Stored);
+    // Narrow elements are shifted in and out of a vector's words. Given a cast instead, clang takes
+    // them through memory and splits the store.
+    static constexpr bool SHIFTED = COUNT > 4;
     struct Packed {
-        typename E::Stored at[COUNT];
+        Stored at[COUNT];
     };
     typename E::Partial at[COUNT];
 
 #define EACH UNROLLED for (u32 i = 0; i < COUNT; i++)
 
     static INLINE Values widen(Access access) {
-        Packed packed = bit_cast<Packed>(access);
         Values values;
-        EACH values.at[i] = E::widen(packed.at[i]);
+        EACH {
+            if constexpr (SHIFTED) values.at[i] = E::widen(Stored(access[i * BITS / 32] >> i * BITS % 32));
+            else values.at[i] = E::widen(bit_cast<Packed>(access).at[i]);
+        }
         return values;
     }
 
     INLINE Access finish(Op op, u32 world) {
-        if (op == AVG) EACH at[i] /= typename E::Partial(world);
-        Packed packed;
-        EACH packed.at[i] = E::narrow(at[i]);
-        return bit_cast<Access>(packed);
+        if (op == AVG) EACH at[i] = E::average(at[i], world);
+        if constexpr (SHIFTED) {
+            Vector words = {};
+            EACH words[i * BITS / 32] |= (E::narrow(at[i]) & ((1u << BITS) - 1)) << i * BITS % 32;
+            return words;
+        } else {
+            Packed packed;
+            EACH packed.at[i] = E::narrow(at[i]);
+            return bit_cast<Access>(packed);
+        }
     }
 
     // Every thread takes the same branch, and a kernel per operator would be far more to compile.
@@ -224,10 +239,13 @@ template <class E> INLINE void reduce(const Arguments& arguments) {
 }
 
 #define FOR_EACH_TYPE(X) \
-    X(i8, Integer<i8, u32>) X(i16, Integer<i16, u32>) X(i32, Integer<i32, u32>) X(i64, Integer<i64, u64>) \
-    X(u8, Integer<u8, u32>) X(u16, Integer<u16, u32>) X(u32, Integer<u32, u32>) X(u64, Integer<u64, u64>) \
+    X(i8, Integer<i8, i32, u32>) X(u8, Integer<u8, u32, u32>) \
+    X(i16, Integer<i16, i32, u32>) X(u16, Integer<u16, u32, u32>) \
+    X(i32, Integer<i32, i32, u32>) X(u32, Integer<u32, u32, u32>) \
+    X(i64, Integer<i64, i64, u64>) X(u64, Integer<u64, u64, u64>) \
     X(f32, Float<float, u32>) X(f64, Float<double, u64>) X(f16, F16) X(bf16, Bf16) \
     X(f8e4m3, F8E4M3) X(f8e5m2, F8E5M2)
 
-#define DEFINE(name, ...) KERNEL void reduce_##name(const Arguments arguments) { reduce<__VA_ARGS__>(arguments); }
+#define DEFINE(name, ...) \
+    KERNEL void reduce_##name(const Arguments arguments) { reduce<__VA_ARGS__>(arguments); }
 FOR_EACH_TYPE(DEFINE)
