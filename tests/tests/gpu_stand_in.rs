@@ -1,0 +1,251 @@
+//! The GPU code on the stand-in driver: the checks for any driver, and those that need its controls.
+
+mod gpu_checks;
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
+use std::ffi::{c_char, c_void};
+use std::sync::Arc;
+use std::task::{Context, Wake, Waker};
+use std::time::{Duration, Instant};
+
+use fanfold::{DeviceBuffer, Gpu};
+use fanfold_actors::gpu::{Completion, DeviceRegion, DeviceStorage, GpuActor, reduce};
+use fanfold_core::{DataType, ReduceOp, Result};
+use fanfold_gpu::kernel::{self, Arguments, Reduction};
+use fanfold_tests::driver::{self, StandIn};
+use futures::FutureExt;
+use futures::executor::block_on;
+use gpu_checks::{assert_fails, download, upload};
+
+gpu_checks!(
+    #[cfg(test)]
+    driver::load()
+);
+
+/// Two ranks that each hold a 1.
+fn ones(gpus: [StandIn; 2]) -> [DeviceRegion; 2] {
+    gpus.map(|gpu| upload(&GpuActor::open(gpu.0).unwrap(), &[1u32]))
+}
+
+fn sum(rank: usize, regions: &[DeviceRegion]) -> Result<Completion> {
+    reduce(DataType::U32, ReduceOp::Sum, rank, 0..1, regions, regions)
+}
+
+#[track_caller]
+fn eventually(mut condition: impl FnMut() -> bool) {
+    let deadline = Instant::now() + Duration::from_secs(30);
+    while !condition() {
+        assert!(Instant::now() < deadline, "it never happened");
+        std::thread::yield_now();
+    }
+}
+
+#[test]
+fn a_sleeping_completion_is_woken_without_polling() {
+    let [gpu, _] = StandIn::pair();
+    let regions = ones([gpu; 2]);
+    gpu.pause();
+    let mut completion = sum(0, &regions).unwrap();
+    assert!(completion.is_done().is_none());
+    assert_eq!(gpu.queries(), 1);
+
+    let waiter = std::thread::spawn(|| block_on(completion));
+    eventually(|| gpu.queries() == 2);
+    std::thread::sleep(Duration::from_millis(50));
+    assert!(gpu.queries() == 2 && !waiter.is_finished());
+    gpu.resume();
+    eventually(|| waiter.is_finished());
+    waiter.join().unwrap().unwrap();
+    assert_eq!(download::<u32>(&regions[1]), [2]);
+    assert_eq!(gpu.contexts_on_this_thread(), 0);
+}
+
+#[test]
+fn more_sleepers_than_the_mailbox_holds_are_all_woken() {
+    let [gpu, _] = StandIn::pair();
+    let [total, one] = ones([gpu; 2]);
+    let (inputs, outputs) = ([total.clone(), one], [total.clone(), total.clone()]);
+    gpu.pause();
+    let add = |_| reduce(DataType::U32, ReduceOp::Sum, 0, 0..1, &inputs, &outputs).unwrap();
+    let all = futures::future::try_join_all((0..600).map(add));
+    let waiter = std::thread::spawn(|| block_on(all));
+    eventually(|| gpu.queries() >= 600);
+    gpu.resume();
+    eventually(|| waiter.is_finished());
+    waiter.join().unwrap().unwrap();
+    assert_eq!(download::<u32>(&total), [601]);
+}
+
+#[test]
+fn memory_outlives_a_dropped_completion_and_its_actor() {
+    let gpus = StandIn::pair();
+    let [own, peer] = ones(gpus);
+    gpus[0].pause();
+    drop(sum(0, &[own, peer.clone()]).unwrap());
+    assert_eq!(gpus[0].allocations(), 1);
+
+    gpus[0].resume();
+    eventually(|| gpus[0].allocations() == 0);
+    assert_eq!(download::<u32>(&peer), [2]);
+    drop(peer);
+    eventually(|| gpus[1].allocations() == 0);
+}
+
+#[test]
+fn a_late_kernel_cannot_write_to_a_buffer_that_was_taken_back() {
+    let [own, peer] = StandIn::pair();
+    let storage = DeviceStorage::from_bytes(&GpuActor::open(own.0).unwrap(), &1u32.to_ne_bytes());
+    let mut storage = storage.unwrap();
+    let loan = storage.region_mut(0..4).unwrap().lend(true);
+    let theirs = upload(&GpuActor::open(peer.0).unwrap(), &[1u32]);
+    peer.pause();
+    let late = sum(1, &[DeviceRegion::claim(loan.token()).unwrap(), theirs]).unwrap();
+
+    drop(loan);
+    storage.region_mut(0..4).unwrap().write(&9u32.to_ne_bytes()).unwrap();
+    assert_eq!(own.allocations(), 2);
+    peer.resume();
+    block_on(late).unwrap();
+    assert_eq!(download::<u32>(&storage.region(0..4).unwrap()), [9]);
+    assert_eq!(own.allocations(), 1);
+}
+
+#[test]
+fn refused_peer_access_names_both_gpus() {
+    let ([near, _], [far, _]) = (StandIn::pair(), StandIn::pair());
+    let words = format!("GPU {}: could not reach the memory of GPU {}", near.0, far.0);
+    assert_fails(sum(0, &ones([near, far])), &words);
+    block_on(sum(0, &ones([near; 2])).unwrap()).unwrap();
+}
+
+#[test]
+fn a_refused_launch_fails_that_call_alone() {
+    let [gpu, _] = StandIn::pair();
+    let regions = ones([gpu; 2]);
+    gpu.refuse_next();
+    assert_fails(sum(0, &regions), "CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES");
+    block_on(sum(0, &regions).unwrap()).unwrap();
+    assert_eq!(download::<u32>(&regions[0]), [2]);
+}
+
+#[test]
+fn a_fault_fails_the_calls_on_its_gpu_and_no_others() {
+    let [bad, good] = StandIn::pair();
+    let (regions, gpu) = (ones([bad; 2]), Gpu::open(bad.0).unwrap());
+    bad.pause();
+    bad.fault_next();
+    let mut doomed = [sum(0, &regions).unwrap(), sum(1, &regions).unwrap()];
+    assert!((&mut doomed[0]).now_or_never().is_none());
+    bad.resume();
+    for completion in doomed {
+        assert_fails(block_on(completion), &format!("GPU {}: could not finish a kernel", bad.0));
+    }
+    assert_fails(sum(0, &regions), "CUDA_ERROR_ILLEGAL_ADDRESS");
+    assert_fails(regions[0].read(&mut [0; 4]), "CUDA_ERROR_ILLEGAL_ADDRESS");
+    assert_fails(DeviceBuffer::<u8>::zeroed(&gpu, 1), "CUDA_ERROR_ILLEGAL_ADDRESS");
+    block_on(sum(0, &ones([good; 2])).unwrap()).unwrap();
+}
+
+#[test]
+fn a_panic_in_the_actor_fails_its_calls() {
+    struct Panics;
+    impl Wake for Panics {
+        fn wake(self: Arc<Self>) {
+            panic!("a faulty waker");
+        }
+    }
+
+    let [gpu, _] = StandIn::pair();
+    let regions = ones([gpu; 2]);
+    gpu.pause();
+    let mut first = sum(0, &regions).unwrap();
+    assert!(first.poll_unpin(&mut Context::from_waker(&Waker::from(Arc::new(Panics)))).is_pending());
+    gpu.resume();
+    eventually(|| sum(0, &regions).and_then(block_on).is_err());
+    assert_fails(sum(0, &regions), "actor failed (a faulty waker)");
+    block_on(sum(1, &regions).unwrap()).unwrap();
+}
+
+thread_local!(static ALLOCATIONS: Cell<usize> = const { Cell::new(0) });
+
+struct Counting;
+
+// SAFETY: it forwards to the system's allocator.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
+        // SAFETY: the caller's promises are the same.
+        unsafe { System.alloc(layout) }
+    }
+
+    // The default would write to every page of a huge allocation.
+    unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
+        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
+        // SAFETY: as above.
+        unsafe { System.alloc_zeroed(layout) }
+    }
+
+    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
+        // SAFETY: as above.
+        unsafe { System.dealloc(pointer, layout) }
+    }
+}
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+#[test]
+fn a_steady_call_allocates_nothing() {
+    let regions = ones(StandIn::pair());
+    for sleeps in [false, true] {
+        let call = || {
+            let loans = regions.each_ref().map(|region| region.lend(true));
+            let claimed = loans.each_ref().map(|loan| DeviceRegion::claim(loan.token()).unwrap());
+            let mut completion = sum(0, &claimed).unwrap();
+            if !sleeps {
+                eventually(|| completion.is_done().is_some());
+            }
+            block_on(completion).unwrap();
+            loans.into_iter().for_each(|loan| loan.settle());
+        };
+        // Pools grow until they cover the worst timing seen so far, so some round must need nothing.
+        let clean_round = |_| {
+            let before = ALLOCATIONS.get();
+            (0..100).for_each(|_| call());
+            ALLOCATIONS.get() == before
+        };
+        assert!((0..20).any(clean_round));
+    }
+}
+
+/// Runs one thread of a huge grid over address space that is otherwise never touched.
+#[test]
+fn the_kernel_counts_past_32_bits() {
+    type Find = unsafe extern "C" fn(*const c_char) -> *const c_void;
+    type Run = unsafe extern "C" fn(*const c_void, *const Arguments, u64, u64);
+    const FAR: usize = 1 << 32;
+
+    // An offset of 1 between the ranks rules vectors out.
+    for (offset, threads) in [(0, FAR / 16), (1, FAR)] {
+        let mut memory = vec![0u8; FAR + 64];
+        let start = memory.as_ptr().align_offset(16);
+        let places = [start + FAR, start + FAR + 16 + offset];
+        (memory[places[0]], memory[places[1]]) = (3, 4);
+        let base = memory.as_mut_ptr() as u64;
+        let blocks = places.map(|place| base + (place - FAR) as u64).map(|block| (block, block));
+        let reduction = Reduction::new(DataType::U8, ReduceOp::Sum, FAR + 16, blocks.into_iter()).unwrap();
+        // SAFETY: the signatures are those in host.cpp, and both blocks lie inside `memory`.
+        unsafe {
+            let kernel =
+                driver::load().get::<Find>("find_kernel").unwrap()(kernel::name(DataType::U8).as_ptr());
+            driver::load().get::<Run>("run_kernel").unwrap()(
+                kernel,
+                reduction.arguments(),
+                1,
+                threads as u64,
+            );
+        }
+        assert_eq!(places.map(|place| memory[place]), [7, 7]);
+    }
+}
