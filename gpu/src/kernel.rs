@@ -108,6 +108,13 @@ mod tests {
     }
 
     #[test]
+    fn every_kernel_keeps_its_vector_accesses_whole() {
+        let kernels = PTX.split(".entry").skip(1);
+        let accesses = kernels.map(|ptx| ["ld.global.v", "st.global.v"].map(|op| ptx.matches(op).count()));
+        assert_eq!(accesses.collect::<Vec<_>>(), [[4, 1]; DataType::ALL.len()]);
+    }
+
+    #[test]
     fn the_ptx_neither_fuses_nor_flushes_nor_approximates() {
         for inexact in ["fma.", "mad.rn", ".ftz", ".approx", "div.full", "add.f", "mul.f"] {
             assert!(!PTX.contains(inexact), "found {inexact}");
