@@ -41,6 +41,12 @@ pub enum Collective {
     ScatterV,
     /// A plan of the caller's own.
     Custom,
+    /// [`Self::Broadcast`] of a serialised value.
+    BroadcastValue,
+    /// [`Self::AllGather`] of serialised values.
+    AllGatherValue,
+    /// The ranks divide into smaller worlds.
+    Split,
 }
 
 impl Collective {
@@ -61,6 +67,9 @@ impl Collective {
         Self::GatherV,
         Self::ScatterV,
         Self::Custom,
+        Self::BroadcastValue,
+        Self::AllGatherValue,
+        Self::Split,
     ];
 
     /// The name used in messages.
@@ -81,6 +90,9 @@ impl Collective {
             Self::GatherV => "gather_v",
             Self::ScatterV => "scatter_v",
             Self::Custom => "custom",
+            Self::BroadcastValue => "broadcast_value",
+            Self::AllGatherValue => "all_gather_value",
+            Self::Split => "split",
         }
     }
 
@@ -159,8 +171,12 @@ impl fmt::Display for Description {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { kind, dtype, op, root, count } = *self;
         f.write_str(kind.name())?;
-        if kind == Collective::Barrier {
+        if matches!(kind, Collective::Barrier | Collective::AllGatherValue | Collective::Split) {
             return Ok(());
+        } else if kind == Collective::BroadcastValue {
+            return write!(f, "(root {root})");
+        } else if kind == Collective::AllToAllV {
+            write!(f, "({dtype}")?;
         } else if kind.is_variable() {
             write!(f, "({dtype}, counts with digest {count:016x}")?;
         } else {

@@ -63,6 +63,30 @@ pub enum Error {
     #[error("rank {rank} passed {passed} elements as {what}, where {expected} were expected")]
     Length { rank: usize, what: String, passed: usize, expected: usize },
 
+    /// A buffer does not divide into one part for each rank.
+    #[error(
+        "rank {rank} passed {passed} elements as {what}, where a multiple of the world size {world} was expected"
+    )]
+    Indivisible { rank: usize, what: String, passed: usize, world: usize },
+
+    /// The next message does not fit the buffer. It can still be received.
+    #[error(
+        "rank {from} sent {count} elements, but the buffer holds {capacity}: receive the message again with a longer buffer, or with `recv_vec`"
+    )]
+    MessageTooLong { from: usize, count: usize, capacity: usize },
+
+    /// The next message has another element type. It can still be received.
+    #[error("rank {from} sent a message of {sent}, but {wanted} was asked for: receive it again as {sent}")]
+    MessageType { from: usize, sent: DataType, wanted: DataType },
+
+    /// A value could not be serialised, or what arrived is not a value of the type asked for.
+    #[error("rank {rank}'s value could not be {problem}")]
+    Value { rank: usize, problem: String },
+
+    /// The plans of a custom collective are wrong.
+    #[error("the plan is wrong at {flaw}")]
+    Plan { flaw: String },
+
     /// A range does not lie inside its buffer.
     #[error("the range {start}..{end} is not inside a buffer of {len} elements")]
     Range { start: usize, end: usize, len: usize },
@@ -77,6 +101,13 @@ pub enum Error {
         .ranks[0], .calls[0], .ranks[1], .calls[1]
     )]
     Mismatch { ranks: [usize; 2], calls: [Description; 2] },
+
+    /// Two ranks passed different counts to a collective on parts of different lengths.
+    #[error(
+        "rank {} and rank {} passed different counts, and rank {rank} passed {counts:?}: every rank must pass the same",
+        .ranks[0], .ranks[1]
+    )]
+    CountsDisagree { ranks: [usize; 2], rank: usize, counts: Vec<usize> },
 
     /// A rank left a call that the others needed, which closed the lane.
     #[error("rank {rank} dropped its call before it finished, which closed the lane: go on in another lane")]
@@ -94,9 +125,27 @@ pub enum Error {
     })]
     Timeout { rank: usize, entered: bool, after: Duration },
 
+    /// A message was not taken in time. The receiver gets all of it or none.
+    #[error(
+        "timed out after {after:?}: rank {rank} did not receive the message: see whether it is stuck, or allow a longer timeout"
+    )]
+    SendTimeout { rank: usize, after: Duration },
+
+    /// No whole message arrived in time. None is lost.
+    #[error("timed out after {after:?}: no message came from {}", .rank.map_or("any rank".into(), |rank| format!("rank {rank}")))]
+    RecvTimeout { rank: Option<usize>, after: Duration },
+
     /// A rank has exited, closed its communicator or become unreachable.
     #[error("rank {rank} is gone ({cause}): see its output for the reason")]
     PeerGone { rank: usize, cause: String },
+
+    /// A receive from any rank has nobody left to wait for.
+    #[error("all the other ranks have gone, so no message will come")]
+    AllGone,
+
+    /// A future was polled after it had resolved.
+    #[error("the call has already finished: poll a future only until it resolves")]
+    Finished,
 
     /// This rank's communicator has been closed.
     #[error("the communicator is closed: make every call before `close`")]

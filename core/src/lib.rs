@@ -3,6 +3,7 @@
 mod description;
 mod element;
 mod error;
+pub mod memory;
 pub mod plan;
 pub mod reduce;
 mod view;

@@ -20,6 +20,9 @@ pub struct View<'a> {
 pub struct ViewMut<'a>(View<'a>);
 
 impl<'a> View<'a> {
+    /// No bytes.
+    pub const EMPTY: Self = Self { start: std::ptr::dangling(), len: 0, borrow: PhantomData };
+
     /// Views `len` bytes at `start`.
     ///
     /// # Safety

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use fanfold_core::plan::{Action, Algorithm, Goal, Place, Plan, Planner, Topology, check, neighbours};
+use fanfold_core::plan::{Action, Algorithm, Goal, Plan, Planner, Topology, check, neighbours};
 use fanfold_core::{Collective, DataType, Description};
 
 fn hosts_of(size: usize, world: usize) -> Planner {
@@ -81,11 +81,11 @@ fn logarithmic_algorithms_pass_the_checker_up_to_1024_ranks() {
 }
 
 #[test]
-fn barrier_and_reductions_by_tiers_keep_to_the_fixed_graph() {
-    let kinds = [Collective::Barrier, Collective::AllReduce, Collective::Reduce];
-    for world in (1..=40).chain([255]) {
+fn algorithms_keep_to_the_fixed_graph_unless_they_say_otherwise() {
+    assert!(Algorithm::serving(Collective::AllReduce).iter().all(|algorithm| !algorithm.leaves_graph(1000)));
+    for world in (1..=40).chain([64, 255]) {
         for planner in [1, 2, 4].map(|size| hosts_of(size, world)) {
-            for &algorithm in kinds.into_iter().flat_map(Algorithm::serving) {
+            for &algorithm in Algorithm::ALL.iter().filter(|algorithm| !algorithm.leaves_graph(world)) {
                 for (rank, plan) in plans(&planner, algorithm, world - 1).iter().enumerate() {
                     assert_eq!(
                         peers(plan),
@@ -155,51 +155,6 @@ fn small_calls_on_a_cluster_take_few_messages() {
     for &kind in Collective::ALL.iter().filter(|kind| !kind.is_variable() && **kind != Collective::Custom) {
         let plan = planner.plan(chosen(&planner, kind, 8), 0, 0);
         assert_eq!(peers(&plan), neighbours(0, 1024).collect(), "{kind:?}");
-    }
-}
-
-/// The bytes of a plan's longest message and of its scratch in flight, for one fp8 element a block.
-fn footprint(plan: &Plan) -> [usize; 2] {
-    let bytes = |blocks, width| blocks * DataType::F8E4M3.size_at(width);
-    let (mut message, mut uses) = (0, vec![Vec::new(); plan.scratch.len()]);
-    for stage in &plan.stages {
-        if let Action::Send { span, .. } | Action::Receive { span, .. } = stage.action {
-            message = message.max(bytes(span.blocks, plan.width(span.place)));
-        }
-        for span in stage.action.reads().chain(stage.action.writes()) {
-            if let Place::Scratch(index) = span.place {
-                uses[index].push(stage.round);
-            }
-        }
-    }
-    let lifetimes = uses.iter().map(|rounds| rounds[rounds.len() - 1] - rounds[0] + 1);
-    [
-        message,
-        plan.scratch
-            .iter()
-            .zip(lifetimes)
-            .map(|(held, rounds)| bytes(held.blocks, held.width) * rounds)
-            .sum(),
-    ]
-}
-
-#[test]
-fn a_few_ranks_stand_for_all_in_sizing_chunks() {
-    for (world, size) in (1..=65).flat_map(|world| [(world, 2), (world, 8)]).chain([(127, 4), (200, 8)]) {
-        let planner = hosts_of(size, world);
-        for (&algorithm, root) in
-            Algorithm::ALL.iter().flat_map(|algorithm| [(algorithm, world / 3), (algorithm, world - 1)])
-        {
-            let all: Vec<_> = plans(&planner, algorithm, root).iter().map(footprint).collect();
-            let most = |ranks: &[usize]| {
-                [0, 1].map(|which| ranks.iter().map(|&rank| all[rank][which]).max().unwrap())
-            };
-            let (seen, real) = (most(&planner.busiest_ranks(root)), most(&Vec::from_iter(0..world)));
-            assert!(
-                seen[0] == real[0] && 2 * seen[1] >= real[1],
-                "{algorithm:?}, root {root} of {world}: {seen:?}, {real:?}"
-            );
-        }
     }
 }
 

@@ -92,8 +92,28 @@ impl Algorithm {
             Collective::AllToAllV => &[Self::AllToAllDirect],
             Collective::GatherV => &[Self::GatherDirect],
             Collective::ScatterV => &[Self::ScatterDirect],
-            Collective::Custom => &[],
+            // These bring their own plan, or are made of other collectives.
+            Collective::Custom
+            | Collective::BroadcastValue
+            | Collective::AllGatherValue
+            | Collective::Split => &[],
         }
+    }
+
+    /// Whether some rank's plan may deal with a rank that is not its neighbour in the fixed graph.
+    #[inline]
+    pub const fn leaves_graph(self, world: usize) -> bool {
+        world > GROUP
+            && match self {
+                Self::AllToAllRelay => !world.is_power_of_two(),
+                Self::BroadcastChain
+                | Self::ReduceScatterDirect
+                | Self::AllGatherDirect
+                | Self::AllToAllDirect
+                | Self::GatherDirect
+                | Self::ScatterDirect => true,
+                _ => false,
+            }
     }
 
     pub(super) fn plan(self, topology: &Topology, rank: usize, root: usize) -> Plan {

@@ -3,7 +3,6 @@
 use std::array;
 
 use super::cost::Model;
-use super::topology::{GROUP, Tiers};
 use super::{Algorithm, Plan, Topology};
 use crate::{Collective, Description, Width};
 
@@ -61,25 +60,5 @@ impl Planner {
         let world = self.topology.world();
         assert!(rank < world && root < world, "rank {rank} or root {root} is outside a world of {world}");
         algorithm.plan(&self.topology, rank, root)
-    }
-
-    /// A few ranks whose plans stand for all when sizing chunks, which every rank must do alike.
-    ///
-    /// For any algorithm, one of them has the longest message of any rank, and one has at least half as
-    /// much scratch in flight as any rank.
-    pub fn busiest_ranks(&self, root: usize) -> Vec<usize> {
-        let world = self.topology.world();
-        if world <= GROUP {
-            return (0..world).collect();
-        }
-        // Trees gather at the root's counterpart in the trunk, most of all from the other half. The
-        // smallest branch, whose pieces are the largest, enters the trunk in the last rank's group.
-        let trunk = Tiers::FLAT.trunk(world);
-        let (anchor, entry) = (root % trunk, (world - 1) % trunk / GROUP * GROUP);
-        let mut ranks = vec![root, anchor, anchor ^ (trunk / 2)];
-        ranks.extend(entry..entry + GROUP);
-        ranks.sort_unstable();
-        ranks.dedup();
-        ranks
     }
 }

@@ -17,7 +17,7 @@ pub const MAX_OPERANDS: usize = 8;
 /// - The rank sends at least once to, and receives at least once from, each rank it deals with at
 ///   all, and it deals with all its neighbours in the fixed graph.
 /// - Its last stage depends, through any chain of sends, on every rank having begun.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Plan {
     /// How the buffers divide into blocks.
     pub cut: Cut,
@@ -28,7 +28,7 @@ pub struct Plan {
 }
 
 /// How buffers divide into blocks.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Cut {
     /// Each element is on its own, as in an all-reduce. A chunk is a contiguous piece of the buffer,
     /// divided into this many blocks. The last ones may be short or empty, so a value keeps its
@@ -51,7 +51,7 @@ impl Cut {
 }
 
 /// An action and the round it belongs to.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Stage {
     /// Counted alike on every rank, from 0. A rank may have no stage in a round.
     pub round: usize,
@@ -67,7 +67,7 @@ impl Stage {
 }
 
 /// What a stage does.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[allow(missing_docs, reason = "the variants explain their fields")]
 pub enum Action {
     /// Sends `span` to a rank. [`Span::SIGNAL`] sends no data, but still arrives.
@@ -125,7 +125,7 @@ impl Action {
 }
 
 /// An input of [`Action::Reduce`], as long as its result.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[allow(missing_docs, reason = "the variants explain their fields")]
 pub enum Operand {
     /// Blocks on this rank.
@@ -135,7 +135,7 @@ pub enum Operand {
 }
 
 /// A run of consecutive blocks.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Span {
     /// Where the blocks are.
     pub place: Place,
@@ -184,7 +184,7 @@ impl Span {
 }
 
 /// Memory that a plan refers to.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Place {
     /// The caller's input, never written. In an in-place call it is the same memory as the output.
     Input,
@@ -195,7 +195,7 @@ pub enum Place {
 }
 
 /// Temporary blocks. Every chunk in flight between a register's first and last use has its own copy.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Register {
     /// The number of its first block.
     pub first: usize,

@@ -56,6 +56,11 @@ impl Topology {
         Self { crowded, ..self }
     }
 
+    /// Whether ranks outnumber cores on some host.
+    pub fn is_crowded(&self) -> bool {
+        self.crowded
+    }
+
     /// The number of ranks.
     pub fn world(&self) -> usize {
         self.seats.len()

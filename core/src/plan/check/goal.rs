@@ -51,7 +51,7 @@ impl<'a> Goal<'a> {
         Self { variable, ..self }
     }
 
-    /// The goal of a built-in collective, or `None` for [`Collective::Custom`].
+    /// The goal of a built-in collective, or `None` for one that has no built-in plan.
     pub fn of(kind: Collective, world: usize, root: usize) -> Option<Self> {
         use Collective::*;
         let only = |wanted: bool, expected| if wanted { expected } else { Expected::Nothing };
@@ -75,7 +75,7 @@ impl<'a> Goal<'a> {
             Scatter | ScatterV => {
                 Self::new(move |rank, block| only(block == rank, copy(root, block))).input(at_root)
             }
-            Custom => return None,
+            Custom | BroadcastValue | AllGatherValue | Split => return None,
         };
         Some(goal.in_place(!matches!(kind, AllToAll | AllToAllV)).variable(kind.is_variable()))
     }

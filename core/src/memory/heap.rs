@@ -1,0 +1,180 @@
+//! The allocator of the process's shared heap.
+//!
+//! Allocations take a power of two of the file, of which only the pages in use cost memory. Freed
+//! ones are reused at the same size, so they stay mapped in this process and in its peers.
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::ptr::NonNull;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
+use rustix::fs::FallocateFlags;
+
+use super::mapping::{MappedFile, sealed_file};
+use crate::{Error, Result};
+
+/// Two cache lines, which the hardware fetches together: neighbours never share a pair.
+const SMALLEST_BYTES: usize = 128;
+/// A huge page.
+const LARGEST_ALIGNMENT: usize = 2 << 20;
+/// Freed memory that keeps its pages, because faulting them in costs more than a call on them.
+const WARM_BYTES: usize = 16 << 20;
+
+static HEAP: Mutex<Option<Heap>> = Mutex::new(None);
+
+struct Heap {
+    file: MappedFile,
+    end: u64,
+    /// Indexed by the logarithm of the size.
+    free: [Vec<Extent>; usize::BITS as usize],
+    warm_bytes: usize,
+    machine_bytes: u128,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Extent {
+    offset: u64,
+    start: NonNull<u8>,
+    class: u32,
+    /// The leading bytes that may be other than zero.
+    used: usize,
+}
+
+// SAFETY: the address is in the heap's mapping, which lasts as long as the process. Who may touch the
+// bytes is decided by the `HostBytes` that owns them.
+unsafe impl Send for Extent {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Extent {}
+
+/// A descriptor of the heap, for a peer to map.
+pub fn heap_file() -> io::Result<OwnedFd> {
+    heap()?.file.as_fd().try_clone_to_owned()
+}
+
+fn heap() -> io::Result<MappedMutexGuard<'static, Heap>> {
+    let mut heap = HEAP.lock();
+    let made = match heap.take() {
+        Some(made) => made,
+        None => Heap::new()?,
+    };
+    Ok(MutexGuard::map(heap, |heap| heap.insert(made)))
+}
+
+impl Heap {
+    fn new() -> io::Result<Self> {
+        let machine = rustix::system::sysinfo();
+        Ok(Self {
+            file: MappedFile::new(sealed_file("fanfold-heap", 0)?)?,
+            end: 0,
+            free: [const { Vec::new() }; _],
+            warm_bytes: 0,
+            machine_bytes: (machine.totalram as u128 + machine.totalswap as u128) * machine.mem_unit as u128,
+        })
+    }
+
+    fn take(&mut self, bytes: u128) -> io::Result<Extent> {
+        // The kernel would grant any size, and kill the process once it touched too much of it.
+        if bytes > self.machine_bytes {
+            return Err(io::Error::other(format!("this machine has {} bytes", self.machine_bytes)));
+        }
+        let size = (bytes as usize).next_power_of_two().max(SMALLEST_BYTES);
+        if let Some(extent) = self.free[size.ilog2() as usize].pop() {
+            self.warm_bytes -= extent.used;
+            return Ok(extent);
+        }
+        let offset = self.end.next_multiple_of(size.min(LARGEST_ALIGNMENT) as u64);
+        rustix::fs::ftruncate(&self.file, offset + size as u64)?;
+        self.end = offset + size as u64;
+        Ok(Extent { offset, start: self.file.address(offset, size)?, class: size.ilog2(), used: 0 })
+    }
+
+    fn give_back(&mut self, mut extent: Extent) {
+        let size = 1 << extent.class;
+        let hole = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+        if self.warm_bytes + extent.used > WARM_BYTES
+            && size >= rustix::param::page_size() as u64
+            && rustix::fs::fallocate(&self.file, hole, extent.offset, size).is_ok()
+        {
+            extent.used = 0;
+        }
+        self.warm_bytes += extent.used;
+        self.free[extent.class as usize].push(extent);
+    }
+}
+
+/// Zeroed bytes of the heap, which return to it when the buffer and all its loans are gone.
+#[derive(Debug)]
+pub(super) struct Allocation {
+    extent: Extent,
+    /// Loans for reading, plus [`WRITER`] for each loan for writing.
+    loans: AtomicU64,
+}
+
+const WRITER: u64 = 1 << 32;
+
+impl Allocation {
+    pub fn zeroed(bytes: u128) -> Result<Arc<Self>> {
+        let mut extent = heap()
+            .and_then(|mut heap| heap.take(bytes))
+            .map_err(|cause| Error::OutOfMemory { bytes, cause: cause.to_string() })?;
+        // SAFETY: the extent holds at least `bytes`, and nobody else has it.
+        unsafe { extent.start.write_bytes(0, extent.used.min(bytes as usize)) };
+        extent.used = extent.used.max(bytes as usize);
+        Ok(Arc::new(Self { extent, loans: AtomicU64::new(0) }))
+    }
+
+    #[inline]
+    pub fn start(&self) -> NonNull<u8> {
+        self.extent.start
+    }
+
+    #[inline]
+    pub fn offset(&self) -> u64 {
+        self.extent.offset
+    }
+
+    #[inline]
+    pub fn is_lent(&self) -> bool {
+        self.loans.load(Ordering::Acquire) != 0
+    }
+
+    #[inline]
+    pub fn is_lent_for_writing(&self) -> bool {
+        self.loans.load(Ordering::Acquire) >= WRITER
+    }
+
+    pub fn lend(self: &Arc<Self>, writable: bool) -> Loan {
+        let weight = if writable { WRITER } else { 1 };
+        self.loans.fetch_add(weight, Ordering::Relaxed);
+        Loan { allocation: self.clone(), weight }
+    }
+}
+
+impl Drop for Allocation {
+    fn drop(&mut self) {
+        if let Some(heap) = HEAP.lock().as_mut() {
+            heap.give_back(self.extent);
+        }
+    }
+}
+
+/// Keeps an allocation for peers that may touch it. Its buffer moves away rather than disturb them.
+#[derive(Debug)]
+pub struct Loan {
+    allocation: Arc<Allocation>,
+    weight: u64,
+}
+
+impl Clone for Loan {
+    fn clone(&self) -> Self {
+        self.allocation.lend(self.weight == WRITER)
+    }
+}
+
+impl Drop for Loan {
+    fn drop(&mut self) {
+        self.allocation.loans.fetch_sub(self.weight, Ordering::Release);
+    }
+}

@@ -1,0 +1,15 @@
+//! Host memory that peers on the same host can map.
+//!
+//! Each process has one **heap**: a sparse memfd that it hands to a peer when their link opens. From
+//! then on an offset is enough to name any buffer. A memfd has no name and does not count against
+//! `/dev/shm`, and the kernel frees it with its last user, however that process ends.
+
+mod borrowed;
+mod heap;
+mod mapping;
+mod owned;
+
+pub use borrowed::{Borrowed, BorrowedMut, Buffers, Side};
+pub use heap::{Loan, heap_file};
+pub use mapping::{MappedFile, sealed_file};
+pub use owned::HostBytes;
