@@ -1,1 +1,16 @@
 //! Links that move frames between two ranks.
+//!
+//! A **frame** is a fixed [`Header`], which links do not interpret, and a payload. A [`Link`] delivers
+//! frames in order and never blocks. Chunking, flow control and matching are the pipeline's business.
+
+mod bell;
+mod link;
+mod loopback;
+mod shm;
+mod tcp;
+
+pub use bell::{Bell, Ringer};
+pub use link::{Header, Interest, Link, SharedHeap};
+pub use loopback::LoopLink;
+pub use shm::ShmLink;
+pub use tcp::TcpLink;

@@ -1,0 +1,93 @@
+//! What every transport provides.
+
+use std::io;
+
+use fanfold_core::memory::MappedFile;
+use fanfold_core::{View, ViewMut};
+
+/// The start of every frame. It leaves room in a cache line for a link's own word and a tiny payload.
+pub type Header = [u64; 5];
+
+/// What an armed link rings its bell for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Interest {
+    /// Incoming bytes.
+    Frames,
+    /// Those, and room to send or frames taken by the peer.
+    FramesAndRoom,
+}
+
+/// One end of an ordered, reliable stream of frames. No method blocks.
+///
+/// An error is final. When the peer has closed its end, reading fails with
+/// [`io::ErrorKind::UnexpectedEof`], but only after every frame it sent.
+pub trait Link: Send {
+    /// The longest payload that [`Self::send`] takes.
+    fn max_payload(&self) -> usize;
+
+    /// Takes a whole frame, or returns false if there is no room. Keeps no reference to `payload`.
+    fn send(&mut self, header: &Header, payload: View<'_>) -> io::Result<bool>;
+
+    /// Pushes out what `send` took, and tells a sleeping peer what has been sent or consumed. Returns
+    /// true once the last frame would arrive even if this process ended.
+    fn flush(&mut self) -> io::Result<bool>;
+
+    /// The header of the oldest frame and the length of its unconsumed payload.
+    fn peek(&mut self) -> io::Result<Option<(&Header, usize)>>;
+
+    /// Whether the whole payload of the frame that was peeked has arrived.
+    fn fill(&mut self) -> io::Result<bool>;
+
+    /// The unconsumed payload, after [`Self::fill`] returned true.
+    fn payload(&self) -> View<'_>;
+
+    /// Discards the first `bytes` of the payload, and the frame if that was all of it.
+    fn consume(&mut self, bytes: usize);
+
+    /// Moves as much of the payload as has arrived and fits into `target`, and returns how much. The
+    /// frame that was peeked must have some left.
+    fn read_into(&mut self, target: ViewMut<'_>) -> io::Result<usize> {
+        if !self.fill()? {
+            return Ok(0);
+        }
+        let payload = self.payload();
+        let bytes = payload.len().min(target.len());
+        target.write(payload.part(0, bytes));
+        self.consume(bytes);
+        Ok(bytes)
+    }
+
+    /// Asks for the bell to ring once, at the next thing of interest. What happened before this call
+    /// may go unreported, so look again after it.
+    fn arm(&mut self, interest: Interest) -> io::Result<()>;
+
+    /// Acknowledges that the bell rang for this link, and returns whether the peer has hung up. The
+    /// link is then unarmed, and rings only for that.
+    fn answer(&mut self) -> io::Result<bool>;
+
+    /// Hangs up after the frames that have been flushed. The peer's frames can still be read.
+    fn hang_up(&mut self);
+
+    /// Access to each other's heaps, if the two ranks share memory.
+    fn shared_heap(&mut self) -> Option<&mut dyn SharedHeap> {
+        None
+    }
+
+    /// The peer's heap, once [`SharedHeap::reach`] has been called for the bytes wanted.
+    fn peer_heap(&self) -> Option<&MappedFile> {
+        None
+    }
+}
+
+/// The part of a link that works on the two ranks' heaps.
+pub trait SharedHeap {
+    /// Like [`Link::send`], but the payload stays at `offset` in this process's heap, where the peer
+    /// reads it. It must not change until the frame has been [taken](Self::taken).
+    fn send_lent(&mut self, header: &Header, offset: u64, len: usize) -> bool;
+
+    /// How many of the frames sent so far, lent or not, the peer has consumed.
+    fn taken(&mut self) -> u64;
+
+    /// Maps `len` bytes at `offset` of the peer's heap.
+    fn reach(&mut self, offset: u64, len: usize) -> io::Result<()>;
+}

@@ -1,0 +1,202 @@
+//! A link over one non-blocking TCP socket.
+
+use std::io::{self, IoSlice};
+use std::net::{Shutdown, TcpStream};
+
+use fanfold_core::{View, ViewMut};
+use rustix::event::epoll::EventFlags;
+use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::io::Errno;
+use rustix::net::{RecvFlags, SendAncillaryBuffer, SendFlags};
+
+use crate::{Header, Interest, Link, Ringer};
+
+/// Large enough to hide the system calls, and small enough to be reduced while still in the cache.
+const MAX_PAYLOAD: usize = 512 << 10;
+/// A frame up to this size is read together with its header, in one call. More would keep large
+/// frames from being read straight into the caller's memory.
+const READ_AHEAD: usize = 32 << 10;
+/// Up to this size, copying a frame into one piece is cheaper than a vectored send.
+const JOINED_BYTES: usize = 2 << 10;
+
+/// A header and the payload's length, padded so that the payload starts on a cache line.
+type Prefix = [u64; 8];
+const PREFIX: usize = size_of::<Prefix>();
+const LENGTH_WORD: usize = 5;
+
+/// See the [crate](crate).
+#[derive(Debug)]
+pub struct TcpLink {
+    socket: TcpStream,
+    ringer: Ringer,
+    /// The part of the last frame that the socket has not taken yet is `tail[tail_sent..]`.
+    tail: Vec<u8>,
+    tail_sent: usize,
+    /// Received bytes are `inbox[start..end]`. A frame is moved to `origin`, which is aligned.
+    inbox: Box<[u8]>,
+    origin: usize,
+    start: usize,
+    end: usize,
+    /// The frame being read, and how much of its payload is unconsumed.
+    frame: Option<(Header, usize)>,
+}
+
+impl TcpLink {
+    /// Takes over a connected socket.
+    pub fn new(socket: TcpStream, ringer: Ringer) -> io::Result<Self> {
+        socket.set_nonblocking(true)?;
+        socket.set_nodelay(true)?;
+        ringer.add(&socket, EventFlags::RDHUP | EventFlags::ONESHOT)?;
+        let inbox = vec![0; PREFIX + MAX_PAYLOAD + 2 * READ_AHEAD].into_boxed_slice();
+        let origin = inbox.as_ptr().align_offset(PREFIX);
+        Ok(Self {
+            socket,
+            ringer,
+            tail: Vec::new(),
+            tail_sent: 0,
+            inbox,
+            origin,
+            start: 0,
+            end: 0,
+            frame: None,
+        })
+    }
+
+    fn buffered(&self) -> usize {
+        self.end - self.start
+    }
+
+    /// Reads until `wanted` bytes are buffered, with room for `ahead` more.
+    fn buffer(&mut self, wanted: usize, ahead: usize) -> io::Result<bool> {
+        if self.buffered() >= wanted {
+            return Ok(true);
+        }
+        if self.buffered() < PREFIX && self.frame.is_none() || self.start + wanted + ahead > self.inbox.len()
+        {
+            self.inbox.copy_within(self.start..self.end, self.origin);
+            (self.start, self.end) = (self.origin, self.origin + self.buffered());
+        }
+        self.end += receive(&self.socket, &mut self.inbox[self.end..self.start + wanted + ahead])?;
+        Ok(self.buffered() >= wanted)
+    }
+
+    fn count_consumed(&mut self, bytes: usize) {
+        self.frame =
+            self.frame.filter(|(_, left)| *left > bytes).map(|(header, left)| (header, left - bytes));
+    }
+}
+
+/// Maps "not now" to zero bytes.
+fn moved(outcome: Result<usize, Errno>) -> io::Result<usize> {
+    match outcome {
+        Err(Errno::AGAIN | Errno::INTR) => Ok(0),
+        outcome => Ok(outcome?),
+    }
+}
+
+fn receive(socket: &TcpStream, target: &mut [u8]) -> io::Result<usize> {
+    match rustix::net::recv(socket, target, RecvFlags::empty()) {
+        Ok((0, _)) => Err(io::ErrorKind::UnexpectedEof.into()),
+        outcome => moved(outcome.map(|(bytes, _)| bytes)),
+    }
+}
+
+impl Link for TcpLink {
+    fn max_payload(&self) -> usize {
+        MAX_PAYLOAD
+    }
+
+    fn send(&mut self, header: &Header, payload: View<'_>) -> io::Result<bool> {
+        if !self.flush()? {
+            return Ok(false);
+        }
+        let mut prefix = Prefix::default();
+        prefix[..LENGTH_WORD].copy_from_slice(header);
+        prefix[LENGTH_WORD] = payload.len() as u64;
+        let prefix = bytemuck::bytes_of(&prefix);
+        let mut sent = 0;
+        if payload.len() > JOINED_BYTES {
+            // SAFETY: only the kernel reads the slice, and this thread writes nothing meanwhile.
+            let parts = [IoSlice::new(prefix), IoSlice::new(unsafe { payload.as_slice() })];
+            let mut nothing = SendAncillaryBuffer::default();
+            sent = moved(rustix::net::sendmsg(&self.socket, &parts, &mut nothing, SendFlags::NOSIGNAL))?;
+            if sent == 0 {
+                return Ok(false);
+            }
+        }
+        self.tail.extend_from_slice(&prefix[sent.min(PREFIX)..]);
+        payload.skip(sent.saturating_sub(PREFIX)).append_to(&mut self.tail);
+        self.flush().map(|_| true)
+    }
+
+    fn flush(&mut self) -> io::Result<bool> {
+        if self.tail.is_empty() {
+            return Ok(true);
+        }
+        self.tail_sent +=
+            moved(rustix::net::send(&self.socket, &self.tail[self.tail_sent..], SendFlags::NOSIGNAL))?;
+        if self.tail_sent == self.tail.len() {
+            self.tail.clear();
+            self.tail_sent = 0;
+        }
+        Ok(self.tail.is_empty())
+    }
+
+    fn peek(&mut self) -> io::Result<Option<(&Header, usize)>> {
+        if self.frame.is_none() && self.buffer(PREFIX, READ_AHEAD)? {
+            let prefix: Prefix = bytemuck::pod_read_unaligned(&self.inbox[self.start..][..PREFIX]);
+            if prefix[LENGTH_WORD] > MAX_PAYLOAD as u64 {
+                return Err(io::Error::other(format!("it sent a frame of more than {MAX_PAYLOAD} bytes")));
+            }
+            self.start += PREFIX;
+            self.frame = Some((std::array::from_fn(|word| prefix[word]), prefix[LENGTH_WORD] as usize));
+        }
+        Ok(self.frame.as_ref().map(|(header, left)| (header, *left)))
+    }
+
+    fn fill(&mut self) -> io::Result<bool> {
+        self.buffer(self.frame.map_or(0, |(_, left)| left), 0)
+    }
+
+    fn payload(&self) -> View<'_> {
+        self.inbox[self.start..self.end][..self.frame.map_or(0, |(_, left)| left)].into()
+    }
+
+    fn consume(&mut self, bytes: usize) {
+        self.start += bytes;
+        self.count_consumed(bytes);
+    }
+
+    fn read_into(&mut self, target: ViewMut<'_>) -> io::Result<usize> {
+        let wanted = target.len().min(self.frame.map_or(0, |(_, left)| left));
+        let buffered = wanted.min(self.buffered());
+        if buffered > 0 || wanted == 0 {
+            target.write(self.inbox[self.start..][..buffered].into());
+            self.consume(buffered);
+            return Ok(buffered);
+        }
+        // SAFETY: the view is writable, and only the kernel touches it while the slice exists.
+        let target = unsafe { std::slice::from_raw_parts_mut(target.as_mut_ptr(), wanted) };
+        let bytes = receive(&self.socket, target)?;
+        self.count_consumed(bytes);
+        Ok(bytes)
+    }
+
+    fn arm(&mut self, interest: Interest) -> io::Result<()> {
+        let room = if interest == Interest::FramesAndRoom { EventFlags::OUT } else { EventFlags::empty() };
+        self.ringer.change(&self.socket, EventFlags::IN | EventFlags::RDHUP | EventFlags::ONESHOT | room)
+    }
+
+    fn answer(&mut self) -> io::Result<bool> {
+        let mut socket = [PollFd::new(&self.socket, PollFlags::RDHUP)];
+        let hung_up = moved(rustix::event::poll(&mut socket, Some(&Timespec::default())))? > 0;
+        if !hung_up {
+            self.ringer.change(&self.socket, EventFlags::RDHUP | EventFlags::ONESHOT)?;
+        }
+        Ok(hung_up)
+    }
+
+    fn hang_up(&mut self) {
+        let _ = self.socket.shutdown(Shutdown::Write);
+    }
+}
