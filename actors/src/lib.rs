@@ -3,3 +3,5 @@
 pub mod actor;
 pub mod control;
 pub mod gpu;
+mod nic;
+pub mod pipeline;

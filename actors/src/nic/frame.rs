@@ -1,0 +1,145 @@
+//! What a frame's header says.
+
+use fanfold_transports::Header;
+
+/// The purpose of a frame.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u8)]
+pub enum Kind {
+    /// Bytes of a conversation, whose sender needs no more grants.
+    Paid,
+    /// Bytes of a conversation, or none, whose sender will wait for a grant.
+    Unpaid,
+    /// The sender has entered the call, and has nothing else to say yet.
+    Hello,
+    /// The offsets of the sender's buffers in its heap.
+    HostOffer,
+    /// The tokens of the sender's device buffers.
+    DeviceOffer,
+    /// The sender's call has passed its deadline, or has heard that another has.
+    Overdue,
+    /// The sender's arguments were invalid. The payload is the error.
+    Refusal,
+    /// The sender has withdrawn its message.
+    Void,
+    /// The conversation that the receiver numbered `ticket` may send `label[0]` bytes in all.
+    Grant,
+    /// Nothing but `released`, for a sender that has run out of budget.
+    Credit,
+    /// The sender has closed the lane, and what follows belongs to its next use. The payload says why.
+    Close,
+    /// The sender has closed its communicator.
+    Goodbye,
+}
+
+impl Kind {
+    const ALL: [Self; 12] = {
+        use Kind::*;
+        [Paid, Unpaid, Hello, HostOffer, DeviceOffer, Overdue, Refusal, Void, Grant, Credit, Close, Goodbye]
+    };
+}
+
+/// Which lane: the ids that users choose cannot collide with the library's own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[repr(u8)]
+pub enum Realm {
+    /// The lane of the communicator itself.
+    Main,
+    /// A lane that the user numbered.
+    Numbered,
+    /// A lane that lasts for one call.
+    Private,
+}
+
+/// The three queues that a lane has on a link.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[repr(u8)]
+pub enum Queue {
+    /// Collectives, which are conversations in both directions.
+    Collectives,
+    /// Messages to the peer.
+    Outgoing,
+    /// Messages from the peer.
+    Incoming,
+}
+
+/// A lane.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct LaneId {
+    /// Who chose the number.
+    pub realm: Realm,
+    /// The number.
+    pub number: u64,
+}
+
+impl LaneId {
+    /// The lane of the communicator itself.
+    pub const MAIN: Self = Self { realm: Realm::Main, number: 0 };
+}
+
+/// One queue of one lane.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct ChannelId {
+    pub lane: LaneId,
+    pub queue: Queue,
+}
+
+/// A call's description, or a message's type and length.
+pub type Label = [u64; 2];
+
+#[derive(Clone, Copy, Debug)]
+pub struct Frame {
+    pub kind: Kind,
+    /// As the end that holds this value names it: decoding swaps `Outgoing` and `Incoming`.
+    pub channel: ChannelId,
+    pub label: Label,
+    /// The sender's own number for the conversation.
+    pub ticket: u32,
+    /// How far the conversation lies beyond the furthest one that the sender had mentioned.
+    pub step: i32,
+    /// Units of the sender's budget that this frame charges to the conversation.
+    pub charge: u16,
+    /// All the units of the receiver's budget that the sender has let go of, wrapping.
+    pub released: u32,
+}
+
+impl Frame {
+    /// A frame that belongs to no conversation.
+    #[inline]
+    pub fn bare(kind: Kind, channel: ChannelId) -> Self {
+        Self { kind, channel, label: [0; 2], ticket: 0, step: 0, charge: 0, released: 0 }
+    }
+
+    /// A frame about the link as a whole.
+    pub fn about_link(kind: Kind) -> Self {
+        Self::bare(kind, ChannelId { lane: LaneId::MAIN, queue: Queue::Collectives })
+    }
+
+    #[inline]
+    pub fn encode(&self) -> Header {
+        let ChannelId { lane, queue } = self.channel;
+        let tags = self.kind as u64 | (queue as u64) << 8 | (lane.realm as u64) << 12;
+        [
+            tags | u64::from(self.charge) << 16 | u64::from(self.released) << 32,
+            u64::from(self.ticket) | u64::from(self.step as u32) << 32,
+            lane.number,
+            self.label[0],
+            self.label[1],
+        ]
+    }
+
+    #[inline]
+    pub fn decode(&[tags, order, number, first, second]: &Header) -> Option<Self> {
+        let queue = *[Queue::Collectives, Queue::Incoming, Queue::Outgoing].get(tags as usize >> 8 & 15)?;
+        let realm = *[Realm::Main, Realm::Numbered, Realm::Private].get(tags as usize >> 12 & 15)?;
+        Some(Self {
+            kind: *Kind::ALL.get(tags as usize & 255)?,
+            channel: ChannelId { lane: LaneId { realm, number }, queue },
+            label: [first, second],
+            ticket: order as u32,
+            step: (order >> 32) as i32,
+            charge: (tags >> 16) as u16,
+            released: (tags >> 32) as u32,
+        })
+    }
+}

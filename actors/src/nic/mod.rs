@@ -1,0 +1,196 @@
+//! The NIC actor: it owns a rank's links of one transport, and matches their frames to calls.
+//!
+//! Callers do nearly all the work, in turns of their own. The actor's task steps in only for links
+//! that nobody attends to: it sets their frames aside, and wakes the calls they are for.
+//!
+//! While any call sleeps, every link is armed or has rung. Otherwise a link that callers are polling
+//! stays unarmed, so that frames cost no system call, and the task looks at it once a tick.
+
+mod budget;
+mod channel;
+mod conversation;
+mod frame;
+mod port;
+mod receivers;
+mod sleepers;
+mod task;
+
+use std::sync::Arc;
+use std::task::Waker;
+use std::time::Instant;
+
+use fanfold_core::{Error, Result};
+use fanfold_transports::Link;
+use rustc_hash::FxHashMap;
+use tokio::sync::{Notify, oneshot};
+
+pub(crate) use self::channel::Seat;
+pub(crate) use self::conversation::Holder;
+pub(crate) use self::frame::{ChannelId, Kind, Label, Queue};
+pub use self::frame::{LaneId, Realm};
+use self::port::Alert;
+pub(crate) use self::port::{Payload, Port};
+use self::receivers::Receivers;
+use self::sleepers::Sleepers;
+pub(crate) use self::sleepers::{SleeperId, Woken};
+use crate::actor::Behaviour;
+
+/// A link that has opened, or the reason why it will not.
+pub(crate) struct Opened {
+    pub peer: usize,
+    pub budget_bytes: usize,
+    pub link: Result<Box<dyn Link>>,
+}
+
+pub(crate) struct Nic {
+    name: &'static str,
+    rank: usize,
+    pub ports: Vec<Port>,
+    by_peer: FxHashMap<usize, usize>,
+    /// The ports for which [`Port::armed`] is `None`.
+    unarmed: Vec<usize>,
+    pub sleepers: Sleepers,
+    pub receivers: Receivers,
+    /// The task will look at the unarmed ports without being nudged.
+    ticking: bool,
+    nudge: Arc<Notify>,
+    /// Why no new port can be used.
+    ended: Option<Error>,
+    /// Dropped when the last link has ended.
+    closers: Vec<oneshot::Sender<()>>,
+}
+
+impl Nic {
+    pub fn find_port(&self, peer: usize) -> Option<usize> {
+        self.by_peer.get(&peer).copied()
+    }
+
+    pub fn add_port(&mut self, peer: usize, budget_bytes: usize) -> usize {
+        let (index, mut port) = (self.ports.len(), Port::new(self.rank, peer, budget_bytes));
+        if let Some(cause) = &self.ended {
+            port.fail(cause.clone());
+        }
+        self.ports.push(port);
+        self.by_peer.insert(peer, index);
+        self.unarmed.push(index);
+        index
+    }
+
+    pub fn connect(&mut self, Opened { peer, budget_bytes, link }: Opened) {
+        let index = self.find_port(peer).unwrap_or_else(|| self.add_port(peer, budget_bytes));
+        self.ports[index].connect(link);
+        self.disarm(index);
+        self.tick_soon();
+    }
+
+    fn disarm(&mut self, index: usize) {
+        if self.ports[index].armed.take().is_some() {
+            self.unarmed.push(index);
+        }
+    }
+
+    fn tick_soon(&mut self) {
+        if !std::mem::replace(&mut self.ticking, true) {
+            self.nudge.notify_one();
+        }
+    }
+
+    /// Completes a use of a port: pushes out its frames, and passes on its alerts.
+    #[inline]
+    pub fn flush(&mut self, index: usize) {
+        let port = &mut self.ports[index];
+        port.flush();
+        if !port.alerts.is_empty() {
+            self.pass_on_alerts(index);
+        }
+        if self.ports[index].armed.is_some() && !self.ports[index].is_armed() {
+            self.disarm(index);
+            self.tick_soon();
+            if self.sleepers.any_asleep() {
+                self.nudge.notify_one();
+            }
+        }
+    }
+
+    fn pass_on_alerts(&mut self, index: usize) {
+        let port = &mut self.ports[index];
+        if !self.sleepers.any_asleep() {
+            return port.alerts.clear();
+        }
+        for alert in port.alerts.drain(..) {
+            match alert {
+                Alert::Sleeper(id) => self.sleepers.wake(id),
+                Alert::Everyone => self.sleepers.wake_all(),
+                Alert::Receiver(lane) => {
+                    if let Some(id) = self.receivers.next_for(lane, port.peer) {
+                        self.sleepers.wake(id);
+                    }
+                }
+            }
+        }
+    }
+
+    /// Puts a call to sleep, and empties and arms every link, so that no peer waits for this rank to
+    /// read. The call must look once more afterwards.
+    pub fn sleep(&mut self, id: SleeperId, waker: &Waker, alarm: Option<Instant>) {
+        while let Some(index) = self.unarmed.pop() {
+            self.drain_and_arm(index);
+        }
+        if self.sleepers.sleep(id, waker, alarm) {
+            self.nudge.notify_one();
+        }
+    }
+
+    fn drain_and_arm(&mut self, index: usize) {
+        let port = &mut self.ports[index];
+        loop {
+            port.drain(false);
+            port.flush();
+            if port.is_armed() {
+                return self.pass_on_alerts(index);
+            }
+            port.arm();
+        }
+    }
+
+    /// Fails every call, and says goodbye on every link. The result resolves when all have ended.
+    pub fn close(&mut self) -> oneshot::Receiver<()> {
+        if self.ended.is_none() {
+            self.ended = Some(Error::Closed);
+            for index in 0..self.ports.len() {
+                self.ports[index].say_goodbye();
+                self.flush(index);
+            }
+            self.sleepers.wake_all();
+        }
+        let (closer, closed) = oneshot::channel();
+        self.closers.push(closer);
+        self.nudge.notify_one();
+        closed
+    }
+
+    pub fn drop_links(&mut self) {
+        self.ports.iter_mut().for_each(Port::drop_link);
+        self.closers.clear();
+    }
+
+    pub fn ended(&self) -> Option<&Error> {
+        self.ended.as_ref()
+    }
+}
+
+impl Behaviour for Nic {
+    type Message = Opened;
+
+    fn name(&self) -> String {
+        format!("rank {}'s {}", self.rank, self.name)
+    }
+
+    fn fail(&mut self, cause: Error) {
+        self.ports.iter_mut().for_each(|port| port.fail(cause.clone()));
+        self.drop_links();
+        self.ended = Some(cause);
+        self.sleepers.wake_all();
+        self.sleepers.woken.drain(..).for_each(Waker::wake);
+    }
+}

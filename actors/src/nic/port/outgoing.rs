@@ -1,0 +1,243 @@
+//! Sending: flow control, and the outbox for frames that the link has no room for.
+
+use std::cmp::Reverse;
+
+use fanfold_core::View;
+
+use super::{Alert, Port};
+use crate::nic::budget::UNIT_BYTES;
+use crate::nic::channel::Seat;
+use crate::nic::conversation::Hitch;
+use crate::nic::frame::{Frame, Kind};
+
+/// A frame this small queues for a full link at once, which puts it ahead of every bulk sender. Every
+/// link carries frames of this size.
+const SMALL_BYTES: usize = 16 << 10;
+/// Bounds the time for which one lent frame holds up the frames behind it.
+const MOST_LENT_BYTES: usize = 256 << 10;
+/// Payloads kept for the outbox to reuse.
+const SPARE_PAYLOADS: usize = 4;
+
+/// Bytes to send.
+#[derive(Clone, Copy)]
+pub struct Payload<'a> {
+    pub bytes: View<'a>,
+    /// Where they are in the heap, if the call keeps them unchanged there until they are delivered.
+    pub heap_offset: Option<u64>,
+}
+
+impl Payload<'_> {
+    /// Below this, copying is faster than waiting to hear that the peer has read the original.
+    pub const LEAST_LENT_BYTES: usize = 32 << 10;
+
+    /// What a stage sends when it has no data, so that a conversation is nothing but bytes.
+    #[inline]
+    pub fn signal() -> Self {
+        Self { bytes: View::from(&[0u8][..]), heap_offset: None }
+    }
+}
+
+impl Port {
+    /// Sends as much of `payload` as fits in a frame and is allowed, and returns how much.
+    #[inline]
+    pub fn send(&mut self, seat: Seat, payload: Payload<'_>) -> usize {
+        let must_queue = self.channels[seat].out.hitch == Hitch::Queue;
+        let lent = payload.heap_offset.filter(|_| {
+            !must_queue
+                && payload.bytes.len() >= Payload::LEAST_LENT_BYTES
+                && self.link.as_ref().is_some_and(|link| link.peer_heap().is_some())
+        });
+        let mut len = payload.bytes.len();
+        if len > SMALL_BYTES {
+            let copied = self.link.as_ref().map_or(SMALL_BYTES, |link| link.max_payload());
+            len = len.min(if lent.is_some() { MOST_LENT_BYTES } else { copied });
+        }
+        let conversation = &mut self.channels[seat];
+        if conversation.fault.is_some() {
+            return 0;
+        }
+        let out = &mut conversation.out;
+        let charge = if out.allowed == 0 { self.budget.quote(out.total) } else { 0 };
+        let allowed = out.allowed.max(u64::from(charge) * UNIT_BYTES);
+        if len as u64 > allowed - out.sent {
+            // A frame never ends inside an element.
+            len = (allowed - out.sent) as usize & !7;
+        }
+        if len == 0 {
+            self.await_grant(seat);
+            return 0;
+        }
+        let kind = if allowed >= out.total { Kind::Paid } else { Kind::Unpaid };
+        let may_queue = len <= SMALL_BYTES || must_queue;
+        let frame = Frame { charge, ..self.frame(seat, kind) };
+        let is_sent = match lent {
+            Some(offset) => self.transmit_lent(frame, offset, len),
+            None => self.transmit(frame, payload.bytes.part(0, len), may_queue),
+        };
+        if !is_sent {
+            self.channels[seat].out.hitch = Hitch::Room;
+            return 0;
+        }
+        self.channels[seat.channel].sent(frame.step);
+        let out = &mut self.channels[seat].out;
+        (out.spoke, out.announced, out.hitch, out.allowed) = (true, true, Hitch::None, allowed);
+        out.sent += len as u64;
+        out.last_frame = self.accepted;
+        if lent.is_some() {
+            out.last_lent = self.accepted;
+        }
+        len
+    }
+
+    #[cold]
+    fn await_grant(&mut self, seat: Seat) {
+        let out = &mut self.channels[seat].out;
+        out.hitch = Hitch::Credit;
+        if !std::mem::replace(&mut out.announced, true) {
+            self.say(seat, Kind::Unpaid, View::EMPTY);
+        }
+        self.read_notices();
+    }
+
+    /// Whether the call is done with all that it sent: nothing is queued here or still on loan.
+    #[inline]
+    pub fn is_delivered(&mut self, seat: Seat) -> bool {
+        self.flush();
+        let out = &self.channels[seat].out;
+        let (last_frame, last_lent) = (out.last_frame, out.last_lent);
+        last_frame <= self.flushed && (last_lent <= self.taken || last_lent <= self.count_taken())
+    }
+
+    pub(super) fn count_taken(&mut self) -> u64 {
+        if let Some(heap) = self.link.as_mut().and_then(|link| link.shared_heap()) {
+            self.taken = heap.taken();
+        }
+        self.taken
+    }
+
+    /// Sends a frame of a conversation that carries none of its bytes.
+    pub fn say(&mut self, seat: Seat, kind: Kind, payload: View<'_>) {
+        if self.channels[seat].fault.is_none() {
+            let frame = self.frame(seat, kind);
+            self.channels[seat.channel].sent(frame.step);
+            self.channels[seat].out.spoke = true;
+            self.post(frame, payload);
+        }
+    }
+
+    /// Shows the peer this rank's call, unless another frame has.
+    pub fn greet(&mut self, seat: Seat) {
+        if !self.channels[seat].out.spoke {
+            self.say(seat, Kind::Hello, View::EMPTY);
+        }
+    }
+
+    #[inline]
+    pub(super) fn grant(&mut self, seat: Seat) {
+        let conversation = &mut self.channels[seat];
+        if let Some(limit) = conversation.inflow.take_grant().filter(|_| conversation.fault.is_none()) {
+            let ticket = conversation.inflow.peers_ticket;
+            let bare = Frame::bare(Kind::Grant, self.channels[seat.channel].id);
+            self.post(Frame { ticket, label: [limit, 0], ..bare }, View::EMPTY);
+        }
+    }
+
+    #[inline]
+    fn frame(&self, seat: Seat, kind: Kind) -> Frame {
+        let channel = &self.channels[seat.channel];
+        let (label, step) = (self.channels[seat].label, channel.step_to(seat.ticket));
+        Frame { label, ticket: seat.ticket, step, ..Frame::bare(kind, channel.id) }
+    }
+
+    /// Sends or queues a frame that flow control does not cover.
+    #[inline(never)]
+    pub(super) fn post(&mut self, frame: Frame, payload: View<'_>) {
+        self.transmit(frame, payload, true);
+    }
+
+    #[inline]
+    fn transmit(&mut self, frame: Frame, payload: View<'_>, may_queue: bool) -> bool {
+        let header = Frame { released: self.budget.released(), ..frame }.encode();
+        if self.gone.is_some() {
+            return false;
+        }
+        // A link that cannot be written to is found dead by reading, after the frames that say why.
+        let is_sent = self.empty_outbox()
+            && self.link.as_mut().is_some_and(|link| link.send(&header, payload).unwrap_or(false));
+        if !is_sent {
+            if !may_queue {
+                return false;
+            }
+            let mut bytes = self.spare_payloads.pop().unwrap_or_default();
+            payload.append_to(&mut bytes);
+            self.outbox.push_back((header, bytes));
+        }
+        self.accept(frame);
+        true
+    }
+
+    fn transmit_lent(&mut self, frame: Frame, offset: u64, len: usize) -> bool {
+        let header = Frame { released: self.budget.released(), ..frame }.encode();
+        let is_sent = self.gone.is_none()
+            && self.empty_outbox()
+            && (self.link.as_mut().and_then(|link| link.shared_heap()))
+                .is_some_and(|heap| heap.send_lent(&header, offset, len));
+        if is_sent {
+            self.accept(frame);
+        }
+        is_sent
+    }
+
+    #[inline]
+    fn accept(&mut self, frame: Frame) {
+        self.budget.sent(frame.charge);
+        self.accepted += 1;
+    }
+
+    #[inline]
+    fn empty_outbox(&mut self) -> bool {
+        while let Some((header, payload)) = self.outbox.front() {
+            if !self.link.as_mut().is_some_and(|link| link.send(header, payload[..].into()).unwrap_or(false))
+            {
+                return false;
+            }
+            if let Some((_, mut payload)) = self.outbox.pop_front()
+                && self.spare_payloads.len() < SPARE_PAYLOADS
+            {
+                payload.clear();
+                self.spare_payloads.push(payload);
+            }
+        }
+        true
+    }
+
+    /// Pushes out what is queued. It must follow every use of the port, or the peer may sleep on.
+    #[inline]
+    pub fn flush(&mut self) {
+        self.empty_outbox();
+        let Some(link) = &mut self.link else { return };
+        let last_is_out = link.flush().unwrap_or(false);
+        let handed_over = self.accepted - self.outbox.len() as u64;
+        self.flushed = self.flushed.max(handed_over.saturating_sub((!last_is_out).into()));
+        if !(self.awaiting_flush.is_empty() && self.loans.is_empty() && self.gone.is_none()) {
+            self.after_flush();
+        }
+    }
+
+    #[cold]
+    fn after_flush(&mut self) {
+        while let Some(&Reverse((frame, sleeper))) = self.awaiting_flush.peek()
+            && frame <= self.flushed
+        {
+            self.awaiting_flush.pop();
+            self.alerts.push(Alert::Sleeper(sleeper));
+        }
+        let taken = self.count_taken();
+        self.loans.retain(|(frame, _)| *frame > taken);
+        if let Some(link) =
+            self.link.as_mut().filter(|_| self.gone.is_some() && self.flushed == self.accepted)
+        {
+            link.hang_up();
+        }
+    }
+}

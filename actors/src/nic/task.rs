@@ -1,0 +1,106 @@
+//! The NIC actor's own task, for when nobody is polling.
+
+use std::sync::{Arc, Weak};
+use std::task::Waker;
+use std::time::{Duration, Instant};
+
+use fanfold_core::Error;
+use fanfold_transports::Bell;
+use tokio::runtime::Handle;
+use tokio::sync::{Notify, mpsc};
+
+use super::{Nic, Opened, Port};
+use crate::actor::{Actor, Behaviour};
+
+/// How long frames can lie unread after callers stop polling. Each tick takes a busy rank's core for
+/// some microseconds.
+const TICK: Duration = Duration::from_millis(10);
+
+impl Nic {
+    /// Starts the actor for the links that ring `bell`.
+    pub fn spawn(runtime: &Handle, name: &'static str, rank: usize, bell: Arc<Bell>) -> Arc<Actor<Self>> {
+        let nudge = Arc::new(Notify::new());
+        let nic = Self {
+            name,
+            rank,
+            ports: Vec::new(),
+            by_peer: Default::default(),
+            unarmed: Vec::new(),
+            sleepers: Default::default(),
+            receivers: Default::default(),
+            ticking: false,
+            nudge: nudge.clone(),
+            ended: None,
+            closers: Vec::new(),
+        };
+        Actor::spawn(runtime, nic, |actor, mail| run(actor, mail, bell, nudge))
+    }
+
+    fn answer(&mut self, peer: usize) {
+        // A link can ring before it arrives in the mail. It is looked at when it does.
+        let Some(index) = self.find_port(peer) else { return };
+        self.disarm(index);
+        if self.ports[index].answer() {
+            self.ports[index].drain(false);
+        }
+    }
+
+    /// Looks after the unarmed ports, and returns how long the task may sleep.
+    fn tend(&mut self) -> Option<Duration> {
+        let mut position = 0;
+        while let Some(&index) = self.unarmed.get(position) {
+            if self.leave_to_callers(index) {
+                position += 1;
+            } else {
+                self.unarmed.swap_remove(position);
+                self.drain_and_arm(index);
+            }
+        }
+        if !self.closers.is_empty() && !self.ports.iter().any(Port::has_link) {
+            self.closers.clear();
+        }
+        self.ticking = !self.unarmed.is_empty();
+        let now = Instant::now();
+        let alarm = self.sleepers.ring_alarms(now).map(|alarm| alarm - now);
+        alarm.into_iter().chain(self.ticking.then_some(TICK)).min()
+    }
+
+    fn leave_to_callers(&mut self, index: usize) -> bool {
+        let mut attended = std::mem::take(&mut self.ports[index].attended);
+        if self.sleepers.any_asleep() {
+            // A caller that this wakes reads its frames in place, which spares a copy.
+            self.ports[index].drain(true);
+            attended = true;
+        }
+        self.flush(index);
+        attended && !self.sleepers.any_asleep()
+    }
+}
+
+async fn run(actor: Weak<Actor<Nic>>, mut mail: mpsc::Receiver<Opened>, bell: Arc<Bell>, nudge: Arc<Notify>) {
+    let (mut rung, mut pause) = (Vec::with_capacity(64), None);
+    loop {
+        let (mut opened, mut heard) = (None, Ok(()));
+        tokio::select! {
+            biased;
+            message = mail.recv() => opened = message,
+            outcome = bell.wait(&mut rung) => heard = outcome,
+            () = nudge.notified() => {}
+            () = tokio::time::sleep(pause.unwrap_or_default()), if pause.is_some() => {}
+        }
+        let Some(actor) = actor.upgrade() else { return };
+        let mut nic = actor.turn();
+        if let Err(cause) = heard {
+            return nic.fail(Error::system("wait for the links", cause));
+        }
+        if let Some(opened) = opened {
+            rung.push(opened.peer);
+            nic.connect(opened);
+        }
+        rung.drain(..).for_each(|peer| nic.answer(peer));
+        pause = nic.tend();
+        let woken = std::mem::take(&mut nic.sleepers.woken);
+        drop(nic);
+        woken.into_iter().for_each(Waker::wake);
+    }
+}

@@ -1,0 +1,26 @@
+//! The pipeline: runs a call's plan, chunk by chunk, in the caller's own `poll`.
+//!
+//! A [`Node`] is one rank's end of a communicator. A call takes a ticket in its [`Lane`] when it is
+//! made. Each poll then takes the NIC actors' turns and advances the call as far as it can. The call
+//! owns its progress and its memory; the actors own the links and whatever has been set aside.
+
+mod call;
+mod layout;
+mod mapped;
+mod node;
+mod program;
+mod receive;
+mod send;
+mod stepper;
+mod ticket;
+mod turns;
+mod wait;
+
+pub use self::call::{Call, Job, Memory, Recipe};
+pub use self::layout::{Blocks, Shape};
+pub use self::node::{Lane, Node, Wiring};
+pub use self::program::Program;
+pub use self::receive::{Destination, Receive};
+pub use self::send::Transmit;
+pub use self::ticket::Reservation;
+pub use crate::nic::{LaneId, Realm};

@@ -1,0 +1,273 @@
+//! One rank's end of a communicator, and the lanes on it.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use fanfold_core::plan::{MAX_OPERANDS, Planner, Topology, neighbours};
+use fanfold_core::{Error, Result};
+use fanfold_transports::{Bell, Link, Ringer};
+use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
+use tokio::runtime::Handle;
+use tokio::sync::mpsc;
+
+use super::program::Programs;
+use super::stepper::ScratchPool;
+use super::turns::{NICS, Nics, PortId, Turns};
+use super::wait::Manner;
+use crate::nic::{ChannelId, LaneId, Nic, Opened, Queue};
+
+const SHARED_MEMORY: u32 = 0;
+const NETWORK: u32 = 1;
+
+/// What may be sent unasked to all neighbours together, and to all other ranks together. A peer that
+/// sets it aside does so for several ranks, so these also bound a rank's own memory.
+const NEIGHBOURS_BUDGET_BYTES: usize = 16 << 20;
+const OTHERS_BUDGET_BYTES: usize = 8 << 20;
+/// The budget of one link: enough for a small message in any world, and at most what hides a grant's
+/// round trip behind the largest chunks.
+const LINK_BUDGET_BYTES: (usize, usize) = (32 << 10, 8 << 20);
+
+/// How long closing waits for a peer that has stopped reading.
+const LINGER: Duration = Duration::from_secs(10);
+
+/// Where the ranks are, as one of them sees it.
+#[derive(Debug)]
+struct Placement {
+    rank: usize,
+    /// Ranks with equal numbers share memory.
+    hosts: Vec<u32>,
+}
+
+impl Placement {
+    fn nic_of(&self, peer: usize) -> u32 {
+        let shares_memory = |peer: usize| self.hosts[peer] == self.hosts[self.rank];
+        // Messages to itself take a NIC that the rank has anyway.
+        let peer = if peer == self.rank { (peer + 1) % self.hosts.len() } else { peer };
+        if shares_memory(peer) { SHARED_MEMORY } else { NETWORK }
+    }
+
+    fn budget_bytes(&self, peer: usize) -> usize {
+        let neighbours = || neighbours(self.rank, self.hosts.len());
+        let bytes = match neighbours().any(|neighbour| neighbour == peer) {
+            true => NEIGHBOURS_BUDGET_BYTES / neighbours().count(),
+            false => OTHERS_BUDGET_BYTES / self.hosts.len(),
+        };
+        bytes.clamp(LINK_BUDGET_BYTES.0, LINK_BUDGET_BYTES.1)
+    }
+}
+
+/// One rank's end of a communicator. Dropping it closes its links.
+pub struct Node {
+    pub(super) rank: usize,
+    pub(super) world: usize,
+    pub(super) nics: Nics,
+    /// The ports of the rank's neighbours in the fixed graph, in the graph's order.
+    pub(super) neighbours: Vec<PortId>,
+    /// Whether all ranks share memory.
+    pub(super) one_host: bool,
+    pub(super) planner: Planner,
+    pub(super) programs: Programs,
+    pub(super) scratch: ScratchPool,
+    pub(super) manner: Manner,
+    placement: Arc<Placement>,
+    /// The peers to open links to, each at most once. `None` ends the wiring.
+    requests: mpsc::UnboundedSender<Option<usize>>,
+    /// How many handles each lane has.
+    lanes: Mutex<FxHashMap<LaneId, usize>>,
+    runtime: Handle,
+}
+
+/// The side of a [`Node`] that supplies its links.
+pub struct Wiring {
+    placement: Arc<Placement>,
+    nics: [Option<(Arc<Bell>, mpsc::Sender<Opened>)>; NICS],
+}
+
+impl Node {
+    /// Starts a rank's NIC actors on the current runtime, and returns the requests for their links.
+    ///
+    /// Ranks with equal numbers in `hosts` share memory. `crowded` says whether ranks outnumber cores
+    /// on this rank's host and on any host.
+    pub fn start(
+        rank: usize,
+        hosts: Vec<u32>,
+        crowded: (bool, bool),
+    ) -> Result<(Arc<Self>, Wiring, mpsc::UnboundedReceiver<Option<usize>>)> {
+        let (runtime, world) = (Handle::current(), hosts.len());
+        let planner = Planner::new(Topology::new(hosts.clone()).crowded(crowded.1));
+        let one_host = hosts.iter().all(|&host| host == hosts[0]);
+        let placement = Arc::new(Placement { rank, hosts });
+        let mut wiring = Wiring { placement: placement.clone(), nics: Default::default() };
+        let mut nics = Nics::default();
+        for (number, name) in [(SHARED_MEMORY, "shared-memory"), (NETWORK, "network")] {
+            if (0..world).any(|peer| placement.nic_of(peer) == number) {
+                let bell = Bell::new().map_err(|cause| Error::system("make an epoll set", cause))?;
+                let nic = Nic::spawn(&runtime, name, rank, bell.clone());
+                wiring.nics[number as usize] = Some((bell, nic.mailbox().clone()));
+                nics[number as usize] = Some(nic);
+            }
+        }
+        let (requests, requested) = mpsc::unbounded_channel();
+        let mut node = Self {
+            rank,
+            world,
+            manner: Manner::new(crowded.0, nics[NETWORK as usize].is_some()),
+            nics,
+            neighbours: Vec::new(),
+            one_host,
+            planner,
+            programs: Programs::default(),
+            scratch: ScratchPool::default(),
+            placement,
+            requests,
+            lanes: Mutex::default(),
+            runtime,
+        };
+        node.neighbours = neighbours(rank, world).map(|peer| node.port(&mut node.turns(), peer)).collect();
+        Ok((Arc::new(node), wiring, requested))
+    }
+
+    /// This rank.
+    #[inline]
+    pub fn rank(&self) -> usize {
+        self.rank
+    }
+
+    /// The number of ranks.
+    #[inline]
+    pub fn world(&self) -> usize {
+        self.world
+    }
+
+    /// Fails if `rank` is outside the world.
+    #[inline]
+    pub fn check_rank(&self, rank: usize) -> Result<()> {
+        if rank < self.world { Ok(()) } else { Err(Error::RankOutsideWorld { rank, world: self.world }) }
+    }
+
+    /// Whether some ranks are not neighbours in the fixed graph.
+    #[inline]
+    pub fn graph_is_sparse(&self) -> bool {
+        self.world > MAX_OPERANDS
+    }
+
+    /// The planner of the node's world.
+    #[inline]
+    pub fn planner(&self) -> &Planner {
+        &self.planner
+    }
+
+    #[inline]
+    pub(super) fn turns(&self) -> Turns<'_> {
+        Turns::take(&self.nics)
+    }
+
+    /// The port of a rank of the world. Its link opens on first use.
+    #[inline]
+    pub(super) fn port(&self, turns: &mut Turns<'_>, peer: usize) -> PortId {
+        let number = self.placement.nic_of(peer);
+        let nic = turns.nic(number);
+        let index = nic.find_port(peer).unwrap_or_else(|| {
+            // The wiring ends only after the NICs have closed, and then the port is born closed.
+            let _ = self.requests.send(Some(peer));
+            nic.add_port(peer, self.placement.budget_bytes(peer))
+        });
+        PortId { nic: number, index: index as u32 }
+    }
+
+    /// Fails every call and says goodbye to the peers. The future ends when they have heard it, and
+    /// with it all that was sent. Closing goes on without it.
+    pub fn close(&self) -> impl Future<Output = ()> + Send + 'static {
+        let closed: Vec<_> = self.turns().nics().map(|(_, nic)| nic.close()).collect();
+        let _ = self.requests.send(None);
+        let nics = self.nics.clone();
+        let lingering = self.runtime.spawn(async move {
+            let _ = tokio::time::timeout(LINGER, futures::future::join_all(closed)).await;
+            Turns::take(&nics).nics().for_each(|(_, nic)| nic.drop_links());
+        });
+        async { drop(lingering.await) }
+    }
+}
+
+impl Drop for Node {
+    fn drop(&mut self) {
+        drop(self.close());
+    }
+}
+
+impl Wiring {
+    /// What the link to `peer` wakes its actor with.
+    pub fn ringer(&self, peer: usize) -> Ringer {
+        self.nic_of(peer).0.ringer(peer)
+    }
+
+    /// Hands over the link to `peer`, or the reason why there will be none.
+    pub async fn connect(&self, peer: usize, link: Result<Box<dyn Link>>) {
+        let opened = Opened { peer, budget_bytes: self.placement.budget_bytes(peer), link };
+        // An actor that has ended needs no link.
+        let _ = self.nic_of(peer).1.send(opened).await;
+    }
+
+    fn nic_of(&self, peer: usize) -> &(Arc<Bell>, mpsc::Sender<Opened>) {
+        let nic = &self.nics[self.placement.nic_of(peer) as usize];
+        nic.as_ref().expect("a node has the NICs that its peers are on")
+    }
+}
+
+/// A handle to a lane. A lane that has failed stays closed on this rank until its last handle goes.
+pub struct Lane {
+    pub(super) node: Arc<Node>,
+    pub(super) id: LaneId,
+}
+
+impl Lane {
+    /// A handle to the lane `id` of `node`.
+    pub fn new(node: Arc<Node>, id: LaneId) -> Self {
+        *node.lanes.lock().entry(id).or_default() += 1;
+        Self { node, id }
+    }
+
+    /// The node that the lane is on.
+    #[inline]
+    pub fn node(&self) -> &Arc<Node> {
+        &self.node
+    }
+
+    #[inline]
+    pub(super) fn channel(&self, queue: Queue) -> ChannelId {
+        ChannelId { lane: self.id, queue }
+    }
+
+    /// If the lane is closed on any link, closes it on all of them and returns why.
+    pub(super) fn spread_closure(&self, turns: &mut Turns<'_>) -> Option<Error> {
+        let id = self.channel(Queue::Collectives);
+        let cause = self.node.neighbours.iter().find_map(|&port| turns[port].closure(id))?.clone();
+        for &port in &self.node.neighbours {
+            let channel = turns[port].channels.open(id);
+            turns[port].close_lane(channel, &cause);
+            turns.flush(port);
+        }
+        Some(cause)
+    }
+}
+
+impl Drop for Lane {
+    fn drop(&mut self) {
+        let mut lanes = self.node.lanes.lock();
+        let handles = lanes.entry(self.id).or_insert(1);
+        *handles -= 1;
+        if *handles > 0 {
+            return;
+        }
+        lanes.remove(&self.id);
+        // A new handle may be made from here on, but its calls wait for these turns.
+        let mut turns = self.node.turns();
+        drop(lanes);
+        if self.spread_closure(&mut turns).is_some() {
+            for &port in &self.node.neighbours {
+                turns[port].reopen_lane(self.channel(Queue::Collectives));
+            }
+        }
+    }
+}

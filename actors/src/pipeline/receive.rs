@@ -1,0 +1,292 @@
+//! Receiving one message, from one rank or from any.
+
+use std::pin::Pin;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use fanfold_core::{DataType, Error, Result, ViewMut};
+
+use super::node::Lane;
+use super::stepper::QUOTA_BYTES;
+use super::turns::{NICS, PortId, Turns};
+use super::wait::{Step, Wait, Work};
+use crate::nic::{Holder, Port, Queue, Seat, SleeperId};
+
+/// Where a message goes.
+pub trait Destination: Unpin {
+    /// Fails if no message could go here.
+    #[inline]
+    fn check(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Gets ready for `count` elements from rank `from`. If it fails, the message stays where it is.
+    fn prepare(&mut self, from: usize, count: usize) -> Result<()>;
+
+    /// Room for at least the elements that were prepared for.
+    fn view(&mut self) -> ViewMut<'_>;
+}
+
+/// A wait for the next message, which resolves to its sender and its count. If it is dropped, the
+/// message is left for the next receive.
+pub struct Receive<'a, D: Destination> {
+    wait: Wait,
+    work: Incoming<'a, D>,
+}
+
+struct Incoming<'a, D> {
+    lane: &'a Lane,
+    from: Option<usize>,
+    dtype: DataType,
+    destination: D,
+    /// The ids under which it is among the NICs' receivers, once it has had to wait.
+    ids: [Option<SleeperId>; NICS],
+    claim: Option<Claim>,
+    /// How many peers had died when it was first polled, not counting those never reported.
+    known_deaths: Option<usize>,
+}
+
+#[derive(Clone, Copy)]
+struct Claim {
+    port: PortId,
+    seat: Seat,
+    bytes: usize,
+}
+
+impl<'a, D: Destination> Receive<'a, D> {
+    /// A receive from rank `from`, or from any. It takes its place in line when first polled.
+    #[inline]
+    pub fn new(
+        lane: &'a Lane,
+        from: Option<usize>,
+        dtype: DataType,
+        destination: D,
+        timeout: Option<Duration>,
+    ) -> Self {
+        let work =
+            Incoming { lane, from, dtype, destination, ids: [None; NICS], claim: None, known_deaths: None };
+        Self { wait: Wait::new(timeout), work }
+    }
+
+    /// Where the message went.
+    pub fn destination(&mut self) -> &mut D {
+        &mut self.work.destination
+    }
+}
+
+impl<D: Destination> Future for Receive<'_, D> {
+    type Output = Result<(usize, usize)>;
+
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        let Self { wait, work } = self.get_mut();
+        wait.poll(&work.lane.node, work, cx)
+    }
+}
+
+impl<D: Destination> Drop for Receive<'_, D> {
+    #[inline]
+    fn drop(&mut self) {
+        self.wait.cancel(&self.work.lane.node, &mut self.work);
+    }
+}
+
+impl<D: Destination> Incoming<'_, D> {
+    /// The oldest message of the lane on a port, if it has begun to arrive and no receive has it.
+    #[inline]
+    fn oldest(&self, port: &Port) -> Option<Seat> {
+        let channel = port.channels.find(self.lane.channel(Queue::Incoming))?;
+        let oldest = port.channels[channel].conversations.front()?;
+        let seat = Seat { channel, ticket: port.channels[channel].first_ticket() };
+        (oldest.inflow.heard && oldest.holder == Holder::Nobody).then_some(seat)
+    }
+
+    /// Claims the next message on a port, unless an earlier receive is waiting for it.
+    #[inline]
+    fn claim_from(&mut self, turns: &mut Turns<'_>, id: PortId) -> Result<Option<Claim>> {
+        let peer = turns[id].peer;
+        let next = turns.nic(id.nic).receivers.next_for(self.lane.id, peer);
+        if next.is_some() && next != self.ids[id.nic as usize] {
+            return Ok(None);
+        }
+        let port = &mut turns[id];
+        let mut oldest = self.oldest(port);
+        while oldest.is_none() {
+            let in_the_way = port.read_notices();
+            oldest = self.oldest(port);
+            if oldest.is_none() && !in_the_way.is_some_and(|owner| port.skip_frame(owner)) {
+                turns.flush(id);
+                return Ok(None);
+            }
+        }
+        let claimed = oldest.map(|seat| self.claim(port, id, seat)).transpose();
+        if claimed.is_err() {
+            turns.flush(id);
+        }
+        claimed
+    }
+
+    #[inline]
+    fn claim(&mut self, port: &mut Port, id: PortId, seat: Seat) -> Result<Claim> {
+        let [dtype, bytes] = port.channels[seat].label.map(|word| word as usize);
+        if dtype != self.dtype as usize {
+            let sent = DataType::ALL.get(dtype).copied().unwrap_or(DataType::U8);
+            return Err(Error::MessageType { from: port.peer, sent, wanted: self.dtype });
+        }
+        self.destination.prepare(port.peer, bytes >> self.dtype.size().ilog2())?;
+        port.channels[seat].holder = Holder::Call;
+        if !port.channels[seat].inflow.returned {
+            port.expect(seat, 0, bytes.max(1) as u64, 0);
+        }
+        Ok(Claim { port: id, seat, bytes })
+    }
+
+    /// Looks at every open link, starting after the one that last had a message, so that none starves.
+    fn claim_from_any(&mut self, turns: &mut Turns<'_>) -> Result<Option<Claim>> {
+        let mut counts = [0; NICS];
+        turns.nics().for_each(|(number, nic)| counts[number] = nic.ports.len());
+        let (total, start) = (counts[0] + counts[1], turns.first_nic().receivers.rotation);
+        for position in (0..total).map(|offset| (start + offset) % total) {
+            let (nic, index) = position.checked_sub(counts[0]).map_or((0, position), |index| (1, index));
+            if let Some(claim) = self.claim_from(turns, PortId { nic, index: index as u32 })? {
+                turns.first_nic().receivers.rotation = position + 1;
+                return Ok(Some(claim));
+            }
+        }
+        Ok(None)
+    }
+
+    #[inline]
+    fn read(&mut self, port: &mut Port, Claim { seat, bytes, .. }: Claim) -> Step<()> {
+        let inflow = &port.channels[seat].inflow;
+        let (total, mut quota) = (inflow.total, QUOTA_BYTES);
+        if inflow.returned {
+            // Copied in one poll, so that receives which keep being cancelled still get somewhere.
+            port.drain(false);
+            let backlog = port.channels[seat].inflow.backlog.as_ref();
+            quota = if backlog.is_some_and(|backlog| backlog.unread().len() as u64 == total) {
+                usize::MAX
+            } else {
+                0
+            };
+        }
+        let mut moved = 0;
+        loop {
+            let more = match port.channels[seat].inflow.consumed {
+                consumed if consumed == total => return Step::Done(()),
+                _ if moved >= quota => 0,
+                _ if bytes == 0 => port.read_into(seat, (&mut [0u8][..]).into()),
+                consumed => {
+                    port.read_into(seat, self.destination.view().part(0, bytes).skip(consumed as usize))
+                }
+            };
+            if more == 0 {
+                return Step::after(moved);
+            }
+            moved += more;
+        }
+    }
+
+    /// Fails a receive from any rank if one has died meanwhile, or if none is left.
+    fn check_anyone(&mut self, turns: &mut Turns<'_>) -> Result<()> {
+        let (node, mut gone, mut dead) = (&self.lane.node, 0, Vec::new());
+        for (_, nic) in turns.nics() {
+            nic.ended().map_or(Ok(()), |cause| Err(cause.clone()))?;
+            for (port, cause) in nic.ports.iter().filter_map(|port| Some((port, port.gone()?))) {
+                gone += 1;
+                dead.extend((!port.peer_said_goodbye()).then(|| (port.peer, cause.clone())));
+            }
+        }
+        let reported = &mut turns.first_nic().receivers.reported_deaths;
+        let known = *self.known_deaths.get_or_insert(reported.len());
+        let Some((peer, cause)) = dead.into_iter().find(|(peer, _)| !reported[..known].contains(peer)) else {
+            return if gone > 0 && gone + 1 == node.world { Err(Error::AllGone) } else { Ok(()) };
+        };
+        if !reported.contains(&peer) {
+            reported.push(peer);
+        }
+        Err(cause)
+    }
+}
+
+impl<D: Destination> Work for Incoming<'_, D> {
+    type Output = (usize, usize);
+
+    #[inline]
+    fn advance(&mut self, turns: &mut Turns<'_>) -> Result<Step<Self::Output>> {
+        if self.claim.is_none() {
+            self.destination.check()?;
+            self.claim = match self.from {
+                Some(from) => {
+                    self.lane.node.check_rank(from)?;
+                    let port = self.lane.node.port(turns, from);
+                    self.claim_from(turns, port)?
+                }
+                None => self.claim_from_any(turns)?,
+            };
+        }
+        let Some(claim) = self.claim else { return Ok(Step::Stuck) };
+        let port = &mut turns[claim.port];
+        let step = match self.read(port, claim) {
+            Step::Done(()) => Step::Done((port.peer, claim.bytes >> self.dtype.size().ilog2())),
+            _ if port.channels[claim.seat].inflow.voided => {
+                port.end(claim.seat);
+                self.claim = None;
+                Step::Moved(0)
+            }
+            Step::Moved(bytes) => Step::Moved(bytes),
+            Step::Stuck => Step::Stuck,
+        };
+        turns.flush(claim.port);
+        Ok(step)
+    }
+
+    fn review(&mut self, turns: &mut Turns<'_>, wait: &mut Wait, stuck: bool) -> Result<()> {
+        let node = &self.lane.node;
+        let from = self.claim.map(|claim| turns[claim.port].peer).or(self.from);
+        for nic in (0..NICS as u32).filter(|&nic| node.nics[nic as usize].is_some()) {
+            let id = wait.sleeper(turns, nic);
+            self.ids[nic as usize] = Some(id);
+            turns.nic(nic).enlist_receiver(self.lane.id, id, from);
+        }
+        match (self.claim, from) {
+            _ if !stuck => {}
+            (Some(claim), _) => turns[claim.port].check(claim.seat).inspect_err(|_| {
+                // The rest will never come, so the message must not block those behind it.
+                turns[claim.port].channels[claim.seat].inflow.voided = turns[claim.port].gone().is_some();
+            })?,
+            (None, Some(from)) => {
+                let port = node.port(turns, from);
+                let is_next =
+                    turns.nic(port.nic).receivers.next_for(self.lane.id, from) == self.ids[port.nic as usize];
+                turns[port].gone().filter(|_| is_next).map_or(Ok(()), |cause| Err(cause.clone()))?;
+            }
+            (None, None) => self.check_anyone(turns)?,
+        }
+        wait.expired().map_or(Ok(()), |after| Err(Error::RecvTimeout { rank: from, after }))
+    }
+
+    fn listen(&mut self, turns: &mut Turns<'_>, wait: &mut Wait, _: &mut Context<'_>) {
+        if let Some(Claim { port, seat, .. }) = self.claim {
+            let sleeper = wait.sleeper(turns, port.nic);
+            turns[port].listen(seat, sleeper);
+        }
+    }
+
+    #[inline]
+    fn conclude(&mut self, turns: &mut Turns<'_>, _: &mut Wait, failure: Option<&Error>) {
+        if let Some(Claim { port, seat, bytes }) = self.claim.take() {
+            if failure.is_none() {
+                turns[port].end(seat);
+            } else {
+                let consumed = bytes.min(turns[port].channels[seat].inflow.consumed as usize);
+                turns[port].unread(seat, *self.destination.view().part(0, consumed));
+            }
+            turns.flush(port);
+        }
+        for (nic, id) in (0..).zip(self.ids) {
+            if let Some(id) = id {
+                turns.nic(nic).dismiss_receiver(self.lane.id, id);
+            }
+        }
+    }
+}

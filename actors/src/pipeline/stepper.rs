@@ -1,0 +1,350 @@
+//! Runs a program over the chunks of a call.
+//!
+//! The order is fixed: at each step, every stage in turn works on the chunk that its lag gives it. Both
+//! ends of a link follow that order, so a conversation needs no framing beyond its bytes.
+
+use arrayvec::ArrayVec;
+use fanfold_core::memory::{Buffers, Loan, Side};
+use fanfold_core::plan::{MAX_OPERANDS, Place, Span};
+use fanfold_core::reduce::{Kernel, Source};
+use fanfold_core::{DataType, ReduceOp, View, ViewMut, Width};
+use parking_lot::Mutex;
+
+use super::layout::{Layout, Runs, Shape};
+use super::program::{Op, Operand, Program};
+use super::ticket::Ticket;
+use super::turns::Turns;
+use super::wait::Step;
+use crate::nic::Payload;
+
+/// The work after which the caller gets to look at the clock.
+pub const QUOTA_BYTES: usize = 256 << 10;
+/// A sender is at most this many steps ahead of what its peer has consumed when it needs the peer.
+const STEPS_IN_FLIGHT: usize = 3;
+const KEPT_SCRATCH_BYTES: usize = 16 << 20;
+
+#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C, align(64))]
+pub struct CacheLine([u8; 64]);
+
+/// The scratch of finished calls.
+#[derive(Default)]
+pub struct ScratchPool(Mutex<Vec<Vec<CacheLine>>>);
+
+impl ScratchPool {
+    fn take(&self, bytes: usize) -> Vec<CacheLine> {
+        let lines = bytes.div_ceil(size_of::<CacheLine>());
+        let spare = self.0.lock().pop().filter(|spare| spare.len() >= lines);
+        spare.unwrap_or_else(|| bytemuck::zeroed_vec(lines))
+    }
+
+    fn keep(&self, scratch: Vec<CacheLine>) {
+        let mut spares = self.0.lock();
+        let bytes = |lines: &Vec<CacheLine>| size_of_val(&lines[..]);
+        if spares.is_empty()
+            || spares.len() < 16
+                && spares.iter().chain([&scratch]).map(bytes).sum::<usize>() <= KEPT_SCRATCH_BYTES
+        {
+            spares.push(scratch);
+        }
+    }
+}
+
+/// What a call computes with.
+#[derive(Clone, Copy)]
+pub struct Arithmetic {
+    pub dtype: DataType,
+    pub kernel: Kernel,
+    /// The rank's scale factor, repeated to fill the word.
+    pub factor: u64,
+}
+
+pub struct Stepper<'a> {
+    program: &'a Program,
+    layout: Layout<'a>,
+    arithmetic: Arithmetic,
+    step: usize,
+    stage: usize,
+    /// The bytes of the stage's span that are done.
+    done: usize,
+    scratch: Vec<CacheLine>,
+}
+
+/// The call's memory during one poll.
+#[derive(Clone, Copy)]
+struct Views<'a> {
+    input: View<'a>,
+    output: ViewMut<'a>,
+    scratch: ViewMut<'a>,
+}
+
+/// One stage at work on one chunk.
+struct Visit<'v, 'a> {
+    program: &'v Program,
+    layout: &'v Layout<'a>,
+    dtype: DataType,
+    views: Views<'v>,
+    chunk: usize,
+}
+
+impl<'a> Stepper<'a> {
+    /// Starts `program` on the ticket's conversations, which must be those of its ports.
+    #[inline]
+    pub fn start(
+        turns: &mut Turns<'_>,
+        ticket: &Ticket<'_>,
+        program: &'a Program,
+        shape: Shape<'a>,
+        arithmetic: Arithmetic,
+    ) -> Self {
+        let dtype = arithmetic.dtype;
+        let layout = Layout::new(program.cut, shape, program.longest_block(dtype));
+        for ((port, seat), traffic) in ticket.seats().zip(&program.traffic) {
+            let bytes =
+                |&(span, width): &(Span, Width)| (layout.total(span) * dtype.size_at(width)).max(1) as u64;
+            let step =
+                |&(span, width): &(Span, Width)| span.blocks * layout.block_len * dtype.size_at(width) + 8;
+            let in_flight = STEPS_IN_FLIGHT * traffic.incoming.iter().map(step).sum::<usize>();
+            let (outgoing, incoming) =
+                (traffic.outgoing.iter().map(bytes), traffic.incoming.iter().map(bytes));
+            turns[port].expect(seat, outgoing.sum(), incoming.sum(), in_flight as u64);
+        }
+        let scratch = match program.scratch.bytes(dtype, layout.block_len) {
+            0 => Vec::new(),
+            bytes => ticket.lane.node.scratch.take(bytes),
+        };
+        Self { program, layout, arithmetic, step: 0, stage: 0, done: 0, scratch }
+    }
+
+    /// `loans` gets the loan of each side of `buffers` that peers are told to read in place.
+    #[inline]
+    pub fn advance(
+        &mut self,
+        turns: &mut Turns<'_>,
+        ticket: &Ticket<'_>,
+        buffers: &mut Buffers<'_>,
+        loans: &mut [Option<Loan>; 2],
+    ) -> Step<()> {
+        let (program, chunks) = (self.program, self.layout.chunks);
+        // A single chunk has nothing to overlap with, and goes through all the stages in one step.
+        let steps = if chunks == 1 { 1 } else { chunks + program.last_lag };
+        let mut moved = 0;
+        while self.step < steps {
+            while let Some(stage) = program.stages.get(self.stage) {
+                let chunk = if chunks == 1 { 0 } else { self.step.wrapping_sub(stage.lag) };
+                if chunk < chunks
+                    && !self.visit(turns, ticket, buffers, loans, (&stage.op, chunk), &mut moved)
+                {
+                    ticket.flush(turns);
+                    return Step::after(moved);
+                }
+                (self.stage, self.done) = (self.stage + 1, 0);
+            }
+            (self.step, self.stage) = (self.step + 1, 0);
+        }
+        if !ticket.is_delivered(turns) {
+            ticket.flush(turns);
+            return Step::after(moved);
+        }
+        if !self.scratch.is_empty() {
+            ticket.lane.node.scratch.keep(std::mem::take(&mut self.scratch));
+        }
+        Step::Done(())
+    }
+
+    /// Works on a stage until it is done, which it returns, or is stuck or has used up the quota.
+    #[inline]
+    fn visit(
+        &mut self,
+        turns: &mut Turns<'_>,
+        ticket: &Ticket<'_>,
+        buffers: &mut Buffers<'_>,
+        loans: &mut [Option<Loan>; 2],
+        (op, chunk): (&Op, usize),
+        moved: &mut usize,
+    ) -> bool {
+        let (span, Arithmetic { dtype, kernel, factor }) = (op.span(), self.arithmetic);
+        let runs = self.layout.runs(span, chunk);
+        let bytes = runs.len * runs.pieces * dtype.size_at(self.program.width(span));
+        if bytes == 0 {
+            return chunk != 0 || self.signal(turns, ticket, op, moved);
+        }
+        let lendable = match *op {
+            Op::Send { stable, .. }
+                if bytes >= Payload::LEAST_LENT_BYTES && stable[usize::from(buffers.is_in_place())] =>
+            {
+                let side = if span.place == Place::Input { Side::Input } else { Side::Output };
+                let loan = &mut loans[side as usize];
+                *loan = loan.take().or_else(|| buffers.lend(side, false));
+                buffers.heap_offset(side)
+            }
+            _ => None,
+        };
+        let (input, output) = buffers.views();
+        let views = Views { input, output, scratch: (&mut self.scratch[..]).into() };
+        let visit = Visit { program: self.program, layout: &self.layout, dtype, views, chunk };
+        while self.done < bytes {
+            let more = match *op {
+                _ if *moved >= QUOTA_BYTES => 0,
+                Op::Send { seat, .. } => {
+                    let ((port, seat), (offset, len)) =
+                        (ticket.seat(seat), visit.locate(span, runs, self.done));
+                    let heap_offset = lendable.map(|start| start + offset as u64);
+                    turns[port].send(seat, Payload { bytes: views.of(span).part(offset, len), heap_offset })
+                }
+                Op::Receive { seat, .. } => {
+                    let (port, seat) = ticket.seat(seat);
+                    turns[port].read_into(seat, visit.target(span, runs, self.done))
+                }
+                Op::Copy { from, .. } => {
+                    let (source, target) =
+                        (visit.source(from, self.done), visit.target(span, runs, self.done));
+                    let len = source.len().min(target.len());
+                    if source.as_ptr() != target.as_ptr() {
+                        target.write(source.part(0, len));
+                    }
+                    len
+                }
+                Op::Scale { from, .. } => {
+                    scale(dtype, factor, visit.source(from, self.done), visit.target(span, runs, self.done))
+                }
+                Op::Reduce { ref operands, .. } => {
+                    visit.reduce(turns, ticket, kernel, operands, (span, runs), self.done)
+                }
+            };
+            if more == 0 {
+                return false;
+            }
+            self.done += more;
+            *moved += more;
+        }
+        true
+    }
+
+    /// A stage without data still exchanges a byte with each peer. `done` counts its operands.
+    fn signal(&mut self, turns: &mut Turns<'_>, ticket: &Ticket<'_>, op: &Op, moved: &mut usize) -> bool {
+        let receive = |turns: &mut Turns<'_>, seat: usize| {
+            let (port, seat) = ticket.seat(seat);
+            turns[port].read_into(seat, (&mut [0u8][..]).into()) == 1
+        };
+        let is_done = match *op {
+            Op::Send { seat, .. } => {
+                let (port, seat) = ticket.seat(seat);
+                turns[port].send(seat, Payload::signal()) == 1
+            }
+            Op::Receive { seat, .. } => receive(turns, seat),
+            Op::Copy { .. } | Op::Scale { .. } => true,
+            Op::Reduce { ref operands, .. } => operands[self.done..].iter().all(|operand| {
+                let is_done = !matches!(*operand, Operand::Incoming { seat, .. } if !receive(turns, seat));
+                self.done += usize::from(is_done);
+                *moved += usize::from(is_done);
+                is_done
+            }),
+        };
+        *moved += usize::from(is_done);
+        is_done
+    }
+}
+
+/// Multiplies the start of `source` into `target`, and returns how many bytes.
+#[inline(never)]
+fn scale(dtype: DataType, factor: u64, source: View<'_>, target: ViewMut<'_>) -> usize {
+    let Ok(product) = Kernel::new(dtype, ReduceOp::Prod, 1) else { return 0 };
+    let (factors, len) = ([factor; 512], source.len().min(target.len()));
+    for start in (0..len).step_by(size_of_val(&factors)) {
+        let sources =
+            [source.skip(start), factors[..].into()].map(|bytes| Source { bytes, width: Width::Element });
+        let count = size_of_val(&factors).min(len - start) / dtype.size();
+        product.reduce(count, &sources, &[target.skip(start)], Width::Element);
+    }
+    len
+}
+
+impl<'a> Views<'a> {
+    #[inline]
+    fn of(&self, span: Span) -> View<'a> {
+        match span.place {
+            Place::Input => self.input,
+            Place::Output => *self.output,
+            Place::Scratch(_) => *self.scratch,
+        }
+    }
+}
+
+impl<'v> Visit<'v, '_> {
+    /// The offset and length in bytes of the run that continues `span` after `done` bytes.
+    #[inline]
+    fn locate(&self, span: Span, runs: Runs, done: usize) -> (usize, usize) {
+        let size = self.dtype.size_at(self.program.width(span));
+        if let Place::Scratch(index) = span.place {
+            let (register, block_len) = (&self.program.registers[index], self.layout.block_len);
+            let copy = self.chunk % register.copies * register.plan.blocks * block_len;
+            let within = (span.first - register.plan.first) * self.layout.packing(span, runs);
+            let start = register.before.bytes(self.dtype, block_len) + (copy + within) * size;
+            return (start + done, runs.len * runs.pieces * size - done);
+        }
+        let run = runs.len * size;
+        let (piece, within) = if runs.pieces == 1 { (0, done) } else { (done / run, done % run) };
+        ((runs.start + piece * runs.stride) * size + within, run - within)
+    }
+
+    #[inline]
+    fn source(&self, span: Span, done: usize) -> View<'v> {
+        let (offset, len) = self.locate(span, self.layout.runs(span, self.chunk), done);
+        self.views.of(span).part(offset, len)
+    }
+
+    #[inline]
+    fn target(&self, span: Span, runs: Runs, done: usize) -> ViewMut<'v> {
+        let (offset, len) = self.locate(span, runs, done);
+        if let Place::Scratch(_) = span.place { self.views.scratch } else { self.views.output }
+            .part(offset, len)
+    }
+
+    /// Reduces as many elements as every operand has ready, and returns the bytes written.
+    #[inline]
+    fn reduce(
+        &self,
+        turns: &mut Turns<'_>,
+        ticket: &Ticket<'_>,
+        kernel: Kernel,
+        operands: &[Operand],
+        (into, runs): (Span, Runs),
+        done: usize,
+    ) -> usize {
+        let shift = |width| self.dtype.size_at(width).ilog2();
+        let incoming = || {
+            operands.iter().filter_map(|operand| match *operand {
+                Operand::Incoming { seat, width } => Some((ticket.seat(seat), width)),
+                Operand::Local(_) => None,
+            })
+        };
+        if incoming().any(|((port, seat), _)| turns[port].readable(seat) == 0) {
+            return 0;
+        }
+        let (width, target) = (self.program.width(into), self.target(into, runs, done));
+        let mut count = target.len() >> shift(width);
+        let mut sources = ArrayVec::<Source<'_>, MAX_OPERANDS>::new();
+        for operand in operands {
+            let source = match *operand {
+                Operand::Local(span) => {
+                    let own = self.program.width(span);
+                    Source { bytes: self.source(span, done >> shift(width) << shift(own)), width: own }
+                }
+                Operand::Incoming { seat, width } => {
+                    let (port, seat) = ticket.seat(seat);
+                    Source { bytes: turns[port].bytes(seat), width }
+                }
+            };
+            count = count.min(source.bytes.len() >> shift(source.width));
+            sources.push(source);
+        }
+        if count == 0 {
+            return 0;
+        }
+        kernel.reduce(count, &sources, &[target], width);
+        drop(sources);
+        incoming().for_each(|((port, seat), width)| turns[port].consume(seat, count << shift(width)));
+        count << shift(width)
+    }
+}

@@ -1,0 +1,282 @@
+//! A collective's place in its lane: a conversation with each neighbour, taken when the call is made.
+
+use std::time::Duration;
+
+use fanfold_core::memory::Loan;
+use fanfold_core::{Error, Result, View};
+use smallvec::SmallVec;
+
+use super::node::Lane;
+use super::turns::{PortId, Turns};
+use super::wait::Wait;
+use crate::nic::{ChannelId, Kind, Label, LaneId, Queue, Realm, Seat};
+
+/// How long a call that is overdue waits to learn which rank is at fault, when its own neighbours
+/// have all entered the call. Those that are running answer well within this.
+const INQUIRY: Duration = Duration::from_millis(150);
+
+/// The neighbours of a rank in a world of 4,096.
+const INLINE_SEATS: usize = 16;
+
+pub struct Ticket<'a> {
+    pub lane: &'a Lane,
+    /// The port of each seat: the neighbours', then those that a plan has added.
+    ports: &'a [PortId],
+    seats: SmallVec<[Seat; INLINE_SEATS]>,
+    /// The lane of the seats that a plan has added.
+    private: u64,
+    /// Set once the call is overdue, or has heard that another rank's is.
+    inquiry: Option<Box<Inquiry>>,
+}
+
+struct Inquiry {
+    began: Duration,
+    after: Duration,
+}
+
+impl<'a> Ticket<'a> {
+    #[inline]
+    fn take(lane: &'a Lane, turns: &mut Turns<'_>) -> Self {
+        let mut ticket = Self::none(lane);
+        for &port in ticket.ports {
+            let channels = &mut turns[port].channels;
+            let channel = channels.open(lane.channel(Queue::Collectives));
+            ticket.seats.push(channels.issue(channel));
+        }
+        ticket
+    }
+
+    #[inline]
+    fn none(lane: &'a Lane) -> Self {
+        Self { lane, ports: &lane.node.neighbours, seats: SmallVec::new(), private: 0, inquiry: None }
+    }
+
+    fn private_channel(&self) -> ChannelId {
+        ChannelId { lane: LaneId { realm: Realm::Private, number: self.private }, queue: Queue::Collectives }
+    }
+
+    /// Adds seats for the `ports` beyond the neighbours', in a lane that no other call uses.
+    pub fn widen(&mut self, turns: &mut Turns<'_>, ports: &'a [PortId], private: u64) -> Result<()> {
+        (self.ports, self.private) = (ports, private);
+        let (id, mut outcome) = (self.private_channel(), Ok(()));
+        for &port in &ports[self.seats.len()..] {
+            if let Some(cause) = turns[port].closure(id) {
+                outcome = Err(cause.clone());
+            }
+            let channels = &mut turns[port].channels;
+            let channel = channels.open(id);
+            self.seats.push(channels.issue(channel));
+        }
+        outcome
+    }
+
+    /// The port and seat of the conversation with this index.
+    #[inline]
+    pub fn seat(&self, index: usize) -> (PortId, Seat) {
+        (self.ports[index], self.seats[index])
+    }
+
+    #[inline]
+    pub fn seats(&self) -> impl Iterator<Item = (PortId, Seat)> {
+        self.ports.iter().copied().zip(self.seats.iter().copied())
+    }
+
+    #[inline]
+    pub fn describe(&self, turns: &mut Turns<'_>, label: Label) {
+        self.seats().for_each(|(port, seat)| turns[port].describe(seat, label));
+    }
+
+    #[inline]
+    pub fn flush(&self, turns: &mut Turns<'_>) {
+        self.seats().for_each(|(port, _)| turns.flush(port));
+    }
+
+    #[inline]
+    pub fn is_delivered(&self, turns: &mut Turns<'_>) -> bool {
+        self.seats().all(|(port, seat)| turns[port].is_delivered(seat))
+    }
+
+    pub fn review(&mut self, turns: &mut Turns<'_>, wait: &mut Wait, stuck: bool) -> Result<()> {
+        if stuck {
+            self.seats().for_each(|(port, seat)| turns[port].unblock(seat));
+            self.check(turns)?;
+        }
+        let outcome = self.inquire(turns, wait);
+        self.flush(turns);
+        outcome
+    }
+
+    /// Fails if the call cannot finish. A rank that has gone may have gone because of the real fault,
+    /// so a closed lane is the better explanation.
+    pub fn check(&self, turns: &Turns<'_>) -> Result<()> {
+        let failures = self.seats().filter_map(|(port, seat)| turns[port].check(seat).err());
+        failures.min_by_key(|failure| matches!(failure, Error::PeerGone { .. })).map_or(Ok(()), Err)
+    }
+
+    /// Past the deadline, finds the rank at fault. Only its neighbours can tell, so the question spreads
+    /// through the graph, and their answer comes back as the reason for closing the lane.
+    fn inquire(&mut self, turns: &mut Turns<'_>, wait: &mut Wait) -> Result<()> {
+        if self.inquiry.is_none() {
+            let asked = self.seats().find_map(|(port, seat)| turns[port].channels[seat].inflow.overdue);
+            let asked = asked.map(|nanos| Duration::from_nanos(nanos.get()));
+            let Some(after) = wait.expired().or(asked) else { return Ok(()) };
+            self.inquiry = Some(Box::new(Inquiry { began: wait.elapsed(), after }));
+            for (port, seat) in self.seats() {
+                turns[port].say(seat, Kind::Overdue, View::from(&[after.as_nanos() as u64][..]));
+            }
+        }
+        let Some(inquiry) = self.inquiry.as_deref() else { return Ok(()) };
+        let neighbours = || self.seats().take(self.lane.node.neighbours.len());
+        let inflow = |&(port, seat): &(PortId, Seat)| &turns[port].channels[seat].inflow;
+        let owes = |seat: &(PortId, Seat)| !turns[seat.0].channels[seat.1].is_complete();
+        let absent = neighbours().find(|seat| !inflow(seat).heard);
+        let silent =
+            self.seats().filter(|seat| inflow(seat).overdue.is_none()).min_by_key(|seat| !owes(seat));
+        // A rank that only waits for the answer gives it time to arrive.
+        let patience = INQUIRY * if silent.as_ref().is_some_and(owes) { 1 } else { 3 };
+        let culprit = match absent {
+            None if wait.elapsed() < inquiry.began + patience => {
+                wait.timeout = Some(inquiry.began + patience);
+                return Ok(());
+            }
+            _ => absent.or(silent.filter(owes)).or(self.seats().find(owes)).or(silent),
+        };
+        let rank = culprit.map_or(self.lane.node.rank, |(port, _)| turns[port].peer);
+        Err(Error::Timeout { rank, entered: absent.is_none(), after: inquiry.after })
+    }
+
+    /// Greets the peers that have heard nothing yet, so that a mismatch is seen whatever the plans.
+    pub fn listen(&self, turns: &mut Turns<'_>, wait: &mut Wait) {
+        for (port, seat) in self.seats() {
+            let sleeper = wait.sleeper(turns, port.nic);
+            turns[port].greet(seat);
+            turns[port].listen(seat, sleeper);
+            turns.flush(port);
+        }
+    }
+
+    /// Gives up the seats of a call that has finished.
+    #[inline]
+    pub fn end(&mut self, turns: &mut Turns<'_>) {
+        for (port, seat) in self.seats() {
+            turns[port].end(seat);
+            turns.flush(port);
+        }
+        for &port in self.ports.get(self.lane.node.neighbours.len()..self.seats.len()).unwrap_or_default() {
+            turns[port].reopen_lane(self.private_channel());
+        }
+        self.seats.clear();
+    }
+
+    /// Closes the lane, and leaves `loans` with the ports for as long as the peers may touch them.
+    #[cold]
+    pub fn fail(&mut self, turns: &mut Turns<'_>, cause: &Error, loans: &[Option<Loan>]) {
+        let cause = match cause {
+            Error::Mismatch { .. }
+            | Error::Cancelled { .. }
+            | Error::Failed { .. }
+            | Error::Timeout { .. }
+            | Error::PeerGone { .. } => cause.clone(),
+            local => Error::Failed { rank: self.lane.node.rank, cause: local.to_string() },
+        };
+        for (port, seat) in self.seats() {
+            turns[port].close_lane(seat.channel, &cause);
+            loans.iter().flatten().for_each(|loan| turns[port].hold(seat, loan));
+        }
+        self.end(turns);
+    }
+
+    /// Answers for a call with invalid arguments. If every rank refuses it, the lane stays open.
+    #[cold]
+    pub fn refuse(&mut self, turns: &mut Turns<'_>, cause: &Error) {
+        let cause = Error::Failed { rank: self.lane.node.rank, cause: cause.to_string() };
+        for (port, seat) in self.seats() {
+            turns[port].refuse(seat, &cause);
+            turns.flush(port);
+        }
+        self.seats.clear();
+    }
+}
+
+/// A call's place in its lane. Dropping it unused closes the lane.
+pub struct Reservation<'a> {
+    pub(super) ticket: Ticket<'a>,
+    pub(super) rare: Option<Box<Rare<'a>>>,
+}
+
+pub(super) enum Rare<'a> {
+    /// The call will not run, and has given up its place.
+    Failed(Error),
+    /// The first ticket goes to agreeing on a private lane, for links outside the fixed graph. Those
+    /// carry only some of the lane's calls, so after a mismatch their tickets would be out of step.
+    SecondTicket(Ticket<'a>),
+}
+
+impl<'a> Reservation<'a> {
+    /// Takes the next place in `lane`. Every rank must pass the same `leaves_graph`, which must be true
+    /// if the call may use links outside the fixed graph.
+    #[inline]
+    pub fn new(lane: &'a Lane, leaves_graph: bool) -> Self {
+        let (mut turns, id) = (lane.node.turns(), lane.channel(Queue::Collectives));
+        let is_closed = lane.node.neighbours.iter().any(|&port| turns[port].closure(id).is_some());
+        if is_closed || turns.nics().any(|(_, nic)| nic.ended().is_some()) {
+            return Self::closed(lane, &mut turns);
+        }
+        let ticket = Ticket::take(lane, &mut turns);
+        Self {
+            ticket,
+            rare: leaves_graph.then(|| Box::new(Rare::SecondTicket(Ticket::take(lane, &mut turns)))),
+        }
+    }
+
+    #[cold]
+    fn closed(lane: &'a Lane, turns: &mut Turns<'_>) -> Self {
+        let ended = turns.nics().find_map(|(_, nic)| nic.ended().cloned());
+        let cause = ended.or_else(|| lane.spread_closure(turns)).unwrap_or(Error::Closed);
+        Self { ticket: Ticket::none(lane), rare: Some(Box::new(Rare::Failed(cause))) }
+    }
+
+    /// Gives up the place because the call's arguments are invalid, and returns the call's error.
+    #[cold]
+    pub fn refuse(&mut self, cause: Error) -> Error {
+        let lane = self.ticket.lane;
+        self.refuse_in(&mut lane.node.turns(), cause)
+    }
+
+    /// Closes the lane because this rank cannot go on with a call of several steps, and returns `cause`.
+    #[cold]
+    pub fn abandon(&mut self, cause: Error) -> Error {
+        let lane = self.ticket.lane;
+        self.fail(&mut lane.node.turns(), &cause, &[]);
+        cause
+    }
+
+    #[cold]
+    pub(super) fn refuse_in(&mut self, turns: &mut Turns<'_>, cause: Error) -> Error {
+        match self.rare.as_deref() {
+            // A rank that refused before it chose a plan has taken only one ticket.
+            Some(Rare::SecondTicket(_)) => self.fail(turns, &cause, &[]),
+            _ => self.ticket.refuse(turns, &cause),
+        }
+        self.rare = Some(Box::new(Rare::Failed(cause.clone())));
+        cause
+    }
+
+    #[cold]
+    pub(super) fn fail(&mut self, turns: &mut Turns<'_>, cause: &Error, loans: &[Option<Loan>]) {
+        self.ticket.fail(turns, cause, loans);
+        if let Some(Rare::SecondTicket(second)) = self.rare.as_deref_mut() {
+            second.fail(turns, cause, &[]);
+        }
+    }
+}
+
+impl Drop for Reservation<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        if !self.ticket.seats.is_empty() {
+            let node = &self.ticket.lane.node;
+            self.fail(&mut node.turns(), &Error::Cancelled { rank: node.rank }, &[]);
+        }
+    }
+}

@@ -1,0 +1,305 @@
+//! How a call waits: it spins briefly, yields to its executor and to the kernel, and then sleeps.
+//!
+//! A call that finishes within a few microseconds never reads the clock or touches its waker.
+
+use std::cell::Cell;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::task::{Context, Poll};
+use std::time::{Duration, Instant};
+
+use fanfold_core::{Error, Result};
+
+use super::node::Node;
+use super::turns::{NICS, Turns};
+use crate::nic::SleeperId;
+
+/// The longest that a poll keeps its thread and the NIC actors from other calls.
+const SLICE: Duration = Duration::from_micros(30);
+/// The effort between looks at the clock, where one fruitless attempt on shared memory counts 1.
+const EFFORT_PER_LOOK: u32 = 128;
+const EFFORT_OF_A_SYSTEM_CALL: u32 = 8;
+const BYTES_PER_EFFORT: usize = 1 << 10;
+/// How long a call waits awake. Waking costs tens of microseconds, so the upper bound keeps ranks that
+/// are in step from sleeping; long waits bring it down to the lower one, so that they cost little.
+const PATIENCE_MICROS: (u32, u32) = (50, 1000);
+/// For how many waits a thread remembers that it is shared.
+const COMPANY_WAITS: u8 = 32;
+
+/// The outcome of one attempt to advance a call.
+pub enum Step<T> {
+    Done(T),
+    /// It handled about this many bytes, and may or may not be able to go on.
+    Moved(usize),
+    Stuck,
+}
+
+impl<T> Step<T> {
+    /// The step of a call that is not done, and has moved so many bytes.
+    #[inline]
+    pub fn after(moved: usize) -> Self {
+        if moved == 0 { Self::Stuck } else { Self::Moved(moved) }
+    }
+}
+
+/// A call's own part in being polled.
+pub trait Work {
+    type Output;
+
+    /// Does a bounded amount of work, and flushes the ports it used.
+    fn advance(&mut self, turns: &mut Turns<'_>) -> Result<Step<Self::Output>>;
+
+    /// Called before each `Pending`. A stuck call clears what blocks it, or fails if it cannot finish.
+    fn review(&mut self, turns: &mut Turns<'_>, wait: &mut Wait, stuck: bool) -> Result<()>;
+
+    /// Arranges to be woken as [`Wait::sleeper`], or by `cx`.
+    fn listen(&mut self, turns: &mut Turns<'_>, wait: &mut Wait, cx: &mut Context<'_>);
+
+    /// Gives up all that the call holds in the NIC actors. Called once, also when it is dropped.
+    fn conclude(&mut self, turns: &mut Turns<'_>, wait: &mut Wait, failure: Option<&Error>);
+}
+
+/// How the calls of a node wait.
+#[derive(Debug)]
+pub struct Manner {
+    /// Ranks outnumber cores, so spinning would only keep a peer from running.
+    crowded: bool,
+    effort_per_attempt: u32,
+    patience_micros: AtomicU32,
+}
+
+impl Manner {
+    pub fn new(crowded: bool, uses_network: bool) -> Self {
+        let effort_per_attempt = if crowded || uses_network { EFFORT_OF_A_SYSTEM_CALL } else { 1 };
+        Self { crowded, effort_per_attempt, patience_micros: PATIENCE_MICROS.1.into() }
+    }
+
+    fn patience(&self) -> Duration {
+        Duration::from_micros(self.patience_micros.load(Ordering::Relaxed).into())
+    }
+
+    fn learn(&self, waited: Duration) {
+        let (least, most) = PATIENCE_MICROS;
+        let halved = (self.patience_micros.load(Ordering::Relaxed) / 2).max(least);
+        let patience = if waited.as_micros() > most.into() { halved } else { most };
+        self.patience_micros.store(patience, Ordering::Relaxed);
+    }
+}
+
+thread_local! {
+    /// The call whose poll on this thread last returned `Pending`, unless it has finished since.
+    static PENDING: Cell<usize> = const { Cell::new(0) };
+    /// Nonzero while other calls have been seen on this thread. One may be the very rank that is
+    /// awaited, so spinning would be in vain.
+    static COMPANY: Cell<u8> = const { Cell::new(0) };
+}
+
+/// The waiting state of one call.
+#[derive(Debug)]
+pub struct Wait {
+    pub timeout: Option<Duration>,
+    /// Made at the first `Pending`.
+    clock: Option<Clock>,
+    sleepers: [Option<SleeperId>; NICS],
+    concluded: bool,
+}
+
+#[derive(Debug)]
+struct Clock {
+    started: Instant,
+    now: Instant,
+    stuck_since: Option<Instant>,
+    slept: bool,
+}
+
+impl Wait {
+    #[inline]
+    pub fn new(timeout: Option<Duration>) -> Self {
+        Self { timeout, clock: None, sleepers: [None; NICS], concluded: false }
+    }
+
+    /// How long ago the call first had to wait.
+    pub fn elapsed(&self) -> Duration {
+        self.clock.as_ref().map_or(Duration::ZERO, |clock| clock.now - clock.started)
+    }
+
+    /// The timeout, if it has passed.
+    pub fn expired(&self) -> Option<Duration> {
+        self.timeout.filter(|&timeout| self.elapsed() >= timeout)
+    }
+
+    /// The call's name among the sleepers of a NIC.
+    pub fn sleeper(&mut self, turns: &mut Turns<'_>, nic: u32) -> SleeperId {
+        *self.sleepers[nic as usize].get_or_insert_with(|| turns.nic(nic).sleepers.add())
+    }
+
+    #[inline]
+    pub fn poll<W: Work>(
+        &mut self,
+        node: &Node,
+        work: &mut W,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<W::Output>> {
+        if self.concluded {
+            return Poll::Ready(Err(Error::Finished));
+        }
+        if ![0, self.identity()].contains(&PENDING.replace(0)) {
+            COMPANY.set(COMPANY_WAITS);
+        }
+        let mut turns = node.turns();
+        let polled = catch_unwind(AssertUnwindSafe(|| {
+            let outcome = self.work_a_slice(node, &mut turns, work, cx).transpose()?;
+            self.conclude(&mut turns, work, outcome.as_ref().err());
+            Some(outcome)
+        }));
+        match polled {
+            Ok(Some(outcome)) => Poll::Ready(outcome),
+            Ok(None) => self.pause(node, turns, cx),
+            Err(panic) => {
+                let failures = turns.nics().map(|(_, nic)| nic.panicked(&*panic));
+                self.concluded = true;
+                Poll::Ready(Err(failures.last().unwrap_or(Error::Closed)))
+            }
+        }
+    }
+
+    /// Concludes a call that is dropped before it has finished.
+    #[inline]
+    pub fn cancel(&mut self, node: &Node, work: &mut impl Work) {
+        if !self.concluded {
+            self.conclude(&mut node.turns(), work, Some(&Error::Cancelled { rank: node.rank }));
+        }
+    }
+
+    fn identity(&self) -> usize {
+        std::ptr::from_ref(self).addr()
+    }
+
+    #[inline]
+    fn conclude(&mut self, turns: &mut Turns<'_>, work: &mut impl Work, failure: Option<&Error>) {
+        self.concluded = true;
+        work.conclude(turns, self, failure);
+        for (nic, sleeper) in (0..).zip(self.sleepers) {
+            if let Some(sleeper) = sleeper {
+                turns.nic(nic).sleepers.remove(sleeper);
+            }
+        }
+    }
+
+    #[inline]
+    fn work_a_slice<W: Work>(
+        &mut self,
+        node: &Node,
+        turns: &mut Turns<'_>,
+        work: &mut W,
+        cx: &mut Context<'_>,
+    ) -> Result<Option<W::Output>> {
+        if self.clock.is_some() {
+            self.rise(node, turns);
+        }
+        let (mut effort, mut moved, mut started) = (0, false, None);
+        loop {
+            let stuck = match work.advance(turns)? {
+                Step::Done(output) => return Ok(Some(output)),
+                Step::Moved(bytes) => {
+                    effort += 1 + (bytes / BYTES_PER_EFFORT).min(EFFORT_PER_LOOK as usize) as u32;
+                    moved = true;
+                    false
+                }
+                Step::Stuck if COMPANY.get() > 0 => true,
+                Step::Stuck => {
+                    effort += node.manner.effort_per_attempt;
+                    if node.manner.crowded {
+                        std::thread::yield_now()
+                    } else {
+                        std::hint::spin_loop()
+                    }
+                    true
+                }
+            };
+            let must_stop = stuck && COMPANY.get() > 0;
+            if must_stop || effort >= EFFORT_PER_LOOK {
+                let now = Instant::now();
+                turns.hand_over = node.nics.iter().flatten().any(|nic| nic.is_wanted());
+                if must_stop
+                    || turns.hand_over
+                    || turns.have_woken()
+                    || now - *started.get_or_insert(now) >= SLICE
+                {
+                    let clock = Clock { started: now, now, stuck_since: None, slept: false };
+                    let clock = self.clock.get_or_insert(clock);
+                    clock.now = now;
+                    clock.stuck_since = stuck.then(|| clock.stuck_since.filter(|_| !moved).unwrap_or(now));
+                    return self.end_slice(node, turns, work, cx);
+                }
+                effort = 0;
+            }
+        }
+    }
+
+    #[cold]
+    fn rise(&mut self, node: &Node, turns: &mut Turns<'_>) {
+        let Some(clock) = self.clock.as_mut().filter(|clock| clock.slept) else { return };
+        clock.slept = false;
+        node.manner.learn(clock.stuck_since.map_or(Duration::ZERO, |since| since.elapsed()));
+        for (nic, sleeper) in (0..).zip(self.sleepers) {
+            sleeper.and_then(|sleeper| turns.nic(nic).sleepers.rise(sleeper));
+        }
+    }
+
+    #[inline(never)]
+    fn end_slice<W: Work>(
+        &mut self,
+        node: &Node,
+        turns: &mut Turns<'_>,
+        work: &mut W,
+        cx: &mut Context<'_>,
+    ) -> Result<Option<W::Output>> {
+        let stuck_for = self.stuck_for();
+        work.review(turns, self, stuck_for.is_some())?;
+        if stuck_for.is_none_or(|stuck_for| stuck_for < node.manner.patience()) {
+            return Ok(None);
+        }
+        work.listen(turns, self, cx);
+        let alarm =
+            self.clock.as_ref().zip(self.timeout).and_then(|(clock, after)| clock.started.checked_add(after));
+        for nic in (0..NICS as u32).filter(|&nic| node.nics[nic as usize].is_some()) {
+            let sleeper = self.sleeper(turns, nic);
+            turns.nic(nic).sleep(sleeper, cx.waker(), alarm);
+        }
+        // What happened before the links were armed rings no bell.
+        let step = work.advance(turns)?;
+        if let Step::Done(output) = step {
+            return Ok(Some(output));
+        }
+        let (stuck, timeout) = (matches!(step, Step::Stuck), self.timeout);
+        work.review(turns, self, stuck)?;
+        if let Some(clock) = &mut self.clock {
+            clock.slept = true;
+            if !stuck || self.timeout != timeout {
+                clock.stuck_since = None;
+            }
+        }
+        Ok(None)
+    }
+
+    fn stuck_for(&self) -> Option<Duration> {
+        self.clock.as_ref().and_then(|clock| Some(clock.now - clock.stuck_since?))
+    }
+
+    #[inline(never)]
+    fn pause<T>(&mut self, node: &Node, turns: Turns<'_>, cx: &mut Context<'_>) -> Poll<T> {
+        drop(turns);
+        PENDING.set(self.identity());
+        COMPANY.set(COMPANY.get().saturating_sub(1));
+        let stuck_for = self.stuck_for();
+        if stuck_for.is_none() || self.clock.as_ref().is_some_and(|clock| !clock.slept) {
+            // The kernel may have put the awaited rank on this very core.
+            if stuck_for.is_some_and(|stuck_for| node.manner.crowded || stuck_for >= SLICE) {
+                std::thread::yield_now();
+            }
+            cx.waker().wake_by_ref();
+        }
+        Poll::Pending
+    }
+}
