@@ -2,10 +2,12 @@
 
 use std::fmt;
 use std::marker::PhantomData;
-use std::ops::{Bound, Range, RangeBounds};
+use std::ops::{Range, RangeBounds};
 
 use fanfold_actors::gpu::{DeviceRegion, DeviceStorage, GpuActor};
 use fanfold_core::{Element, Error, Result};
+
+use crate::range::{bytes, within};
 
 /// An NVIDIA GPU, with a stream on it. Clones share the stream.
 #[derive(Clone)]
@@ -177,29 +179,6 @@ impl fmt::Debug for Gpu {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Gpu").field("ordinal", &self.ordinal()).field("name", &self.name()).finish()
     }
-}
-
-fn bytes<T>(elements: &Range<usize>) -> Range<usize> {
-    elements.start * size_of::<T>()..elements.end * size_of::<T>()
-}
-
-/// Where `range`, which counts from the start of `outer`, lies in the buffer.
-fn within(outer: &Range<usize>, range: impl RangeBounds<usize>) -> Result<Range<usize>> {
-    let len = outer.len();
-    let start = match range.start_bound() {
-        Bound::Included(&start) => start,
-        Bound::Excluded(start) => start.saturating_add(1),
-        Bound::Unbounded => 0,
-    };
-    let end = match range.end_bound() {
-        Bound::Included(end) => end.saturating_add(1),
-        Bound::Excluded(&end) => end,
-        Bound::Unbounded => len,
-    };
-    if start > end || end > len {
-        return Err(Error::Range { start, end, len });
-    }
-    Ok(outer.start + start..outer.start + end)
 }
 
 fn same_length(device: usize, host: usize) -> Result<()> {

@@ -1,8 +1,41 @@
 //! Collective communication for async Rust.
+//!
+//! ```
+//! use fanfold::Communicator;
+//!
+//! # #[tokio::main(flavor = "current_thread")]
+//! # async fn main() -> fanfold::Result<()> {
+//! let comm = Communicator::from_env().await?;
+//! let mut gradients = vec![1.0f32; 1000];
+//! comm.all_reduce(&mut gradients).await?;
+//! assert_eq!(gradients[0], comm.world_size() as f32);
+//! comm.close().await
+//! # }
+//! ```
+//!
+//! Start it as several ranks with `fanfold run -n 4 -- ./program`. [`Communicator`] has every call.
 
+mod collectives;
+mod communicator;
+mod data;
 mod device;
-#[allow(dead_code, unused_imports)]
+mod futures;
+mod host;
 mod join;
+mod messages;
+mod range;
+mod wiring;
 
-pub use device::{DeviceBuffer, DeviceRange, DeviceRangeMut, Gpu};
-pub use join::Builder;
+pub use fanfold_core::{
+    Collective, DataType, Description, Element, Error, F8E4M3, F8E5M2, ReduceOp, Result, bf16, f16,
+    with_element,
+};
+
+pub use self::collectives::custom;
+pub use self::communicator::Communicator;
+pub use self::data::{Data, DataMut};
+pub use self::device::{DeviceBuffer, DeviceRange, DeviceRangeMut, Gpu};
+pub use self::futures::{Exchange, Reduction, Steps};
+pub use self::host::{HostBuffer, HostRange, HostRangeMut};
+pub use self::join::Builder;
+pub use self::messages::{Message, Messages, Recv, RecvAny, RecvVec, Transmit};

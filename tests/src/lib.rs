@@ -1,3 +1,4 @@
 //! Helpers that the tests share.
 
 pub mod driver;
+pub mod ranks;

@@ -48,8 +48,6 @@ pub(super) struct Place {
     pub kernel: u128,
     /// The network namespace, beyond which an abstract Unix socket cannot be seen.
     pub network: u64,
-    /// Unique across hosts and PID namespaces.
-    pub process: u128,
     /// The affinity mask, 64 cores to a word.
     pub cores: Vec<u64>,
     pub cgroup: u64,
@@ -70,7 +68,7 @@ impl Place {
         });
         let cgroup = (namespace("cgroup"), std::fs::read("/proc/self/cgroup").ok());
         let cgroup = rustc_hash::FxBuildHasher.hash_one(cgroup);
-        Ok(Self { kernel, network, process, cores: cores(), cgroup, quota: quota() })
+        Ok(Self { kernel, network, cores: cores(), cgroup, quota: quota() })
     }
 }
 

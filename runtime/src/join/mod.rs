@@ -26,7 +26,7 @@ use std::time::Duration;
 use fanfold_core::Result;
 
 use self::member::Member;
-pub(crate) use self::roster::{Roster, Transport};
+pub(crate) use self::roster::Roster;
 use self::secret::{Key, Secret};
 use self::settings::{Allowed, Environment, Settings};
 pub(crate) use self::socket::Connection;

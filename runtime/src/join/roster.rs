@@ -1,6 +1,6 @@
 //! The job's ranks, and what follows from where they run. Every rank computes the same answers.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use fanfold_core::{Error, Result};
 
@@ -86,8 +86,10 @@ impl Roster {
         neighbours.len() > cores as usize || own.quota.is_some_and(|quota| sharing_quota > quota)
     }
 
-    pub fn same_process(&self, a: usize, b: usize) -> bool {
-        self.members[a].place.process == self.members[b].place.process
+    /// Whether the first rank of some host is crowded.
+    pub fn any_host_is_crowded(&self) -> bool {
+        let mut kernels = HashSet::new();
+        (0..self.world()).any(|rank| kernels.insert(self.members[rank].place.kernel) && self.is_crowded(rank))
     }
 
     /// The number of lower ranks on this rank's kernel.

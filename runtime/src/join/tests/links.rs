@@ -2,7 +2,8 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::time::timeout;
 
 use super::*;
-use crate::join::{Connection, Transport};
+use crate::join::Connection;
+use crate::join::roster::Transport;
 
 const TRANSPORTS: [&str; 2] = ["shm", "tcp"];
 

@@ -25,7 +25,6 @@ async fn ranks_start_in_any_order_and_agree_on_the_roster() {
         assert_eq!((membership.rank, membership.local_rank, membership.roster.world()), (rank, rank, 3));
         assert_eq!(format!("{:?}", membership.roster), format!("{:?}", ranks[0].roster));
         assert!(membership.roster.member(rank).tcp.unwrap().ip().is_loopback());
-        assert!(membership.roster.same_process(rank, 0));
     }
 }
 

@@ -5,7 +5,7 @@ use std::process::{Child, Command, Stdio};
 use rustix::process::{Resource, Rlimit, setrlimit};
 
 use super::*;
-use crate::join::Transport;
+use crate::join::roster::Transport;
 
 fn is_rank() -> bool {
     std::env::var_os("FANFOLD_TEST_IS_RANK").is_some()
@@ -61,7 +61,6 @@ async fn sixty_four_processes_join_from_their_environment() {
     let next = (own.rank + 1) % 64;
     assert_eq!(own.roster.memory_domains(), [0; 64]);
     assert_eq!(own.roster.transport(own.rank, next), Transport::Shm);
-    assert!(!own.roster.same_process(own.rank, next));
     assert_eq!(own.roster.is_crowded(own.rank), std::thread::available_parallelism().unwrap().get() < 64);
 }
 

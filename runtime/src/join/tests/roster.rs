@@ -1,9 +1,9 @@
 use super::*;
 use crate::join::member::{Member, Place};
-use crate::join::{Roster, Transport};
+use crate::join::roster::{Roster, Transport};
 
 fn member(kernel: u128, network: u64, cores: u64) -> Member {
-    let place = Place { kernel, network, process: 0, cores: vec![0, cores], cgroup: 0, quota: None };
+    let place = Place { kernel, network, cores: vec![0, cores], cgroup: 0, quota: None };
     Member { id: 0, shm: true, tcp: Some((Ipv4Addr::LOCALHOST, 1).into()), place }
 }
 

@@ -1,0 +1,169 @@
+//! Collectives on buffers that hold an equal part for each rank, in rank order.
+
+use fanfold_actors::pipeline::{Blocks, Call, Memory, Shape};
+use fanfold_core::memory::{Buffers, Side};
+use fanfold_core::{Collective, Element};
+
+use crate::data::apart;
+use crate::{Communicator, Data, DataMut, Exchange, Reduction};
+
+impl Communicator {
+    /// Gives each rank, in `part`, the sum of all ranks' values for its part of `all`.
+    #[inline]
+    pub fn reduce_scatter<'a, T: Element>(
+        &'a self,
+        all: &'a (impl Data<T> + ?Sized),
+        part: &'a mut (impl DataMut<T> + ?Sized),
+    ) -> Reduction<'a, T> {
+        Reduction::new(self.all_to_part(Collective::ReduceScatter, 0, all, part))
+    }
+
+    /// Like [`Self::reduce_scatter`], into the rank's own part of `all`. The rest is unchanged.
+    #[inline]
+    pub fn reduce_scatter_in_place<'a, T: Element>(
+        &'a self,
+        all: &'a mut (impl DataMut<T> + ?Sized),
+    ) -> Reduction<'a, T> {
+        Reduction::new(self.own_part_in_place(Collective::ReduceScatter, 0, all, Side::Output))
+    }
+
+    /// Gives every rank, in `all`, the `part` of each rank.
+    #[inline]
+    pub fn all_gather<'a, T: Element>(
+        &'a self,
+        part: &'a (impl Data<T> + ?Sized),
+        all: &'a mut (impl DataMut<T> + ?Sized),
+    ) -> Exchange<'a> {
+        Exchange(self.part_to_all(Collective::AllGather, 0, part, all))
+    }
+
+    /// Like [`Self::all_gather`], from the rank's own part of `all`.
+    #[inline]
+    pub fn all_gather_in_place<'a, T: Element>(
+        &'a self,
+        all: &'a mut (impl DataMut<T> + ?Sized),
+    ) -> Exchange<'a> {
+        Exchange(self.own_part_in_place(Collective::AllGather, 0, all, Side::Input))
+    }
+
+    /// Like [`Self::all_gather`], but only `root` gets the parts. Elsewhere `all` may be empty.
+    #[inline]
+    pub fn gather<'a, T: Element>(
+        &'a self,
+        part: &'a (impl Data<T> + ?Sized),
+        all: &'a mut (impl DataMut<T> + ?Sized),
+        root: usize,
+    ) -> Exchange<'a> {
+        Exchange(self.part_to_all(Collective::Gather, root, part, all))
+    }
+
+    /// Like [`Self::gather`], from the rank's own part of `all`, which has its full length everywhere.
+    #[inline]
+    pub fn gather_in_place<'a, T: Element>(
+        &'a self,
+        all: &'a mut (impl DataMut<T> + ?Sized),
+        root: usize,
+    ) -> Exchange<'a> {
+        Exchange(self.own_part_in_place(Collective::Gather, root, all, Side::Input))
+    }
+
+    /// Gives each rank, in `part`, its part of the root's `all`. Elsewhere `all` may be empty.
+    #[inline]
+    pub fn scatter<'a, T: Element>(
+        &'a self,
+        all: &'a (impl Data<T> + ?Sized),
+        part: &'a mut (impl DataMut<T> + ?Sized),
+        root: usize,
+    ) -> Exchange<'a> {
+        Exchange(self.all_to_part(Collective::Scatter, root, all, part))
+    }
+
+    /// Like [`Self::scatter`], into the rank's own part of `all`, which has its full length everywhere.
+    #[inline]
+    pub fn scatter_in_place<'a, T: Element>(
+        &'a self,
+        all: &'a mut (impl DataMut<T> + ?Sized),
+        root: usize,
+    ) -> Exchange<'a> {
+        Exchange(self.own_part_in_place(Collective::Scatter, root, all, Side::Output))
+    }
+
+    /// Sends part N of `outgoing` to rank N, and fills part N of `incoming` from rank N.
+    #[inline]
+    pub fn all_to_all<'a, T: Element>(
+        &'a self,
+        outgoing: &'a (impl Data<T> + ?Sized),
+        incoming: &'a mut (impl DataMut<T> + ?Sized),
+    ) -> Exchange<'a> {
+        let ((len, outgoing), (room, incoming)) = (outgoing.locate(), incoming.locate_mut());
+        Exchange(self.call::<T>(Collective::AllToAll, 0, || {
+            let count = self.part_of("`outgoing` of all_to_all", len)?;
+            self.expect_length("`incoming` of all_to_all", room, len)?;
+            Ok((Shape::whole(count), apart(outgoing, incoming)?))
+        }))
+    }
+
+    #[inline]
+    fn part_to_all<'a, T: Element>(
+        &'a self,
+        kind: Collective,
+        root: usize,
+        part: &'a (impl Data<T> + ?Sized),
+        all: &'a mut (impl DataMut<T> + ?Sized),
+    ) -> Call<'a> {
+        let ((count, part), (len, all)) = (part.locate(), all.locate_mut());
+        self.call::<T>(kind, root, || {
+            self.expect_all(kind, root, len, count.saturating_mul(self.world_size()))?;
+            Ok((Shape { input: Blocks::Own(count), ..Shape::whole(count) }, apart(part, all)?))
+        })
+    }
+
+    #[inline]
+    fn all_to_part<'a, T: Element>(
+        &'a self,
+        kind: Collective,
+        root: usize,
+        all: &'a (impl Data<T> + ?Sized),
+        part: &'a mut (impl DataMut<T> + ?Sized),
+    ) -> Call<'a> {
+        let ((len, all), (count, part)) = (all.locate(), part.locate_mut());
+        self.call::<T>(kind, root, || {
+            self.expect_all(kind, root, len, count.saturating_mul(self.world_size()))?;
+            Ok((Shape { output: Blocks::Own(count), ..Shape::whole(count) }, apart(all, part)?))
+        })
+    }
+
+    /// A call whose `side` is the rank's own part of its other side.
+    #[inline]
+    fn own_part_in_place<'a, T: Element>(
+        &'a self,
+        kind: Collective,
+        root: usize,
+        all: &'a mut (impl DataMut<T> + ?Sized),
+        side: Side,
+    ) -> Call<'a> {
+        let (len, all) = all.locate_mut();
+        self.call::<T>(kind, root, || {
+            let (count, mut buffers) = (self.part_of("`all`", len)?, Buffers::in_place(all.host()?));
+            let (mut shape, bytes) = (Shape::whole(count), count * size_of::<T>());
+            buffers.narrow(side, self.rank() * bytes..(self.rank() + 1) * bytes);
+            *(if side == Side::Input { &mut shape.input } else { &mut shape.output }) = Blocks::Own(count);
+            Ok((shape, Memory::Host(buffers)))
+        })
+    }
+
+    /// Checks the length of the buffer of all parts, on the ranks that use it.
+    #[inline]
+    pub(super) fn expect_all(
+        &self,
+        kind: Collective,
+        root: usize,
+        passed: usize,
+        expected: usize,
+    ) -> crate::Result<()> {
+        if passed == expected || kind.is_rooted() && self.rank() != root {
+            return Ok(());
+        }
+        self.expect_length(&format!("`all` of {}", kind.name()), passed, expected)
+    }
+}

@@ -1,0 +1,107 @@
+//! Collectives on serde values. The lengths go first, and then the values as CBOR, which describes
+//! itself and so suits every type that serde can derive.
+
+use fanfold_actors::pipeline::{Blocks, Call, Job, Memory, Shape};
+use fanfold_core::memory::Buffers;
+use fanfold_core::{Collective, Error, Result};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::describe;
+use crate::{Communicator, Steps};
+
+impl Communicator {
+    /// Gives every rank the root's `value`. Away from the root, `value` is ignored and may be `None`.
+    pub fn broadcast_value<'a, V>(&'a self, value: Option<&V>, root: usize) -> Steps<'a, V>
+    where
+        V: Serialize + DeserializeOwned,
+    {
+        let encoded = self.node().check_rank(root).and_then(|()| match value {
+            _ if self.rank() != root => Ok(Vec::new()),
+            Some(value) => self.encode(value),
+            None => {
+                Err(Error::Value { rank: root, problem: "broadcast: it is the root, and passed None".into() })
+            }
+        });
+        let mut bytes = match encoded {
+            Ok(bytes) => bytes,
+            Err(cause) => return self.refused(cause),
+        };
+        let (first, mut second) = (self.reserve(Collective::Broadcast), self.reserve(Collective::Broadcast));
+        Steps::new(async move {
+            let (node, description) = (self.node(), describe::<u8>(Collective::BroadcastValue, root, 0));
+            let mut len = [bytes.len() as u64];
+            let memory = Memory::Host(Buffers::in_place((&mut len[..]).into()));
+            let job =
+                Job::new(node, describe::<u64>(Collective::Broadcast, root, 1), Shape::whole(1), memory);
+            Call::new(first, Job { description, ..job }, self.timeout).await?;
+
+            let len = len[0] as usize;
+            grow(&mut bytes, len).map_err(|cause| second.abandon(cause))?;
+            let memory = Memory::Host(Buffers::in_place((&mut bytes[..]).into()));
+            let job =
+                Job::new(node, describe::<u8>(Collective::Broadcast, root, len), Shape::whole(len), memory);
+            Call::new(second, Job { description, ..job }, self.timeout).await?;
+            decode(root, &bytes)
+        })
+    }
+
+    /// Gives every rank the `value` of each rank, in rank order.
+    pub fn all_gather_value<'a, V>(&'a self, value: &V) -> Steps<'a, Vec<V>>
+    where
+        V: Serialize + DeserializeOwned,
+    {
+        self.gather_encoded(Collective::AllGatherValue, self.encode(value))
+    }
+
+    pub(crate) fn gather_encoded<V: DeserializeOwned>(
+        &self,
+        kind: Collective,
+        own: Result<Vec<u8>>,
+    ) -> Steps<'_, Vec<V>> {
+        let own = match own {
+            Ok(own) => own,
+            Err(cause) => return self.refused(cause),
+        };
+        let (first, mut second) = (self.reserve(Collective::AllGather), self.reserve(Collective::AllGatherV));
+        Steps::new(async move {
+            let (node, description) = (self.node(), describe::<u8>(kind, 0, 0));
+            let (len, mut lens) = ([own.len() as u64], vec![0u64; self.world_size()]);
+            let memory = Memory::Host(Buffers::apart(len[..].into(), (&mut lens[..]).into()));
+            let shape = Shape { input: Blocks::Own(1), ..Shape::whole(1) };
+            let job = Job::new(node, describe::<u64>(Collective::AllGather, 0, 1), shape, memory);
+            Call::new(first, Job { description, ..job }, self.timeout).await?;
+
+            let lens: Vec<usize> = lens.into_iter().map(|len| len as usize).collect();
+            let (offsets, count) = (self.offsets(&lens)?, lens.iter().copied().max().unwrap_or(0));
+            let mut all = Vec::new();
+            grow(&mut all, offsets[lens.len()]).map_err(|cause| second.abandon(cause))?;
+            let memory = Memory::Host(Buffers::apart(own[..].into(), (&mut all[..]).into()));
+            let shape = Shape { count, input: Blocks::Own(own.len()), output: Blocks::Varied(&offsets) };
+            let job = Job::new(node, describe::<u8>(Collective::AllGatherV, 0, 0), shape, memory);
+            Call::new(second, Job { description, ..job }, self.timeout).await?;
+            offsets.windows(2).enumerate().map(|(rank, ends)| decode(rank, &all[ends[0]..ends[1]])).collect()
+        })
+    }
+
+    pub(crate) fn encode(&self, value: &impl Serialize) -> Result<Vec<u8>> {
+        let mut bytes = Vec::new();
+        let failed = |cause| Error::Value { rank: self.rank(), problem: format!("serialised: {cause}") };
+        ciborium::into_writer(value, &mut bytes).map_err(failed).map(|()| bytes)
+    }
+}
+
+fn decode<V: DeserializeOwned>(rank: usize, bytes: &[u8]) -> Result<V> {
+    let name = std::any::type_name::<V>();
+    ciborium::from_reader(bytes)
+        .map_err(|cause| Error::Value { rank, problem: format!("read as a {name}: {cause}") })
+}
+
+fn grow(bytes: &mut Vec<u8>, len: usize) -> Result<()> {
+    let more = len.saturating_sub(bytes.len());
+    bytes
+        .try_reserve_exact(more)
+        .map_err(|cause| Error::OutOfMemory { bytes: len as u128, cause: cause.to_string() })?;
+    bytes.resize(len, 0);
+    Ok(())
+}

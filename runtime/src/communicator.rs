@@ -1,0 +1,125 @@
+//! A rank's handle to its world: joining, lanes, timeouts and closing.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use fanfold_actors::pipeline::{Lane, LaneId, Node, Realm};
+use fanfold_core::Result;
+
+use crate::join::Membership;
+use crate::wiring::{self, on_control_thread};
+use crate::{Builder, Steps};
+
+/// One rank's handle to a world of ranks, and to one lane of it.
+///
+/// Within a lane, collectives match in the order they were called. Clones share the lane, so tasks that
+/// call at the same time each take their own with [`Self::lane`].
+#[derive(Clone)]
+pub struct Communicator {
+    pub(crate) lane: Arc<Lane>,
+    pub(crate) timeout: Duration,
+    /// Set only by [`Self::with_timeout`].
+    pub(crate) recv_timeout: Option<Duration>,
+    local_rank: usize,
+}
+
+impl Builder {
+    /// Joins the job. Resolves once every rank has joined, and this one's neighbours are linked.
+    pub fn connect(self) -> Steps<'static, Communicator> {
+        Steps::new(on_control_thread(async { Communicator::start(self.join().await?).await }))
+    }
+
+    /// Makes all `world` ranks of a job in this process, in rank order. Only
+    /// [`transports`](Self::transports) and [`timeout`](Self::timeout) apply.
+    pub fn local(self, world: usize) -> Steps<'static, Vec<Communicator>> {
+        Steps::new(on_control_thread(async move {
+            futures::future::try_join_all(self.join_local(world).await?.into_iter().map(Communicator::start))
+                .await
+        }))
+    }
+}
+
+impl Communicator {
+    /// Joins the job that the environment describes. A process started on its own is a world of one.
+    pub fn from_env() -> Steps<'static, Self> {
+        Self::builder().connect()
+    }
+
+    /// Makes all `world` ranks of a job in this process, in rank order.
+    pub fn local(world: usize) -> Steps<'static, Vec<Self>> {
+        Self::builder().local(world)
+    }
+
+    /// Settings to join with. Those not given come from the environment.
+    pub fn builder() -> Builder {
+        Builder::default()
+    }
+
+    async fn start(membership: Membership) -> Result<Self> {
+        let Membership { timeout, local_rank, .. } = membership;
+        Ok(Self { local_rank, ..Self::on(wiring::start(membership).await?, timeout) })
+    }
+
+    /// The main lane of a node.
+    #[doc(hidden)]
+    pub fn on(node: Arc<Node>, timeout: Duration) -> Self {
+        Self { lane: Arc::new(Lane::new(node, LaneId::MAIN)), timeout, recv_timeout: None, local_rank: 0 }
+    }
+
+    #[inline]
+    pub(crate) fn node(&self) -> &Node {
+        self.lane.node()
+    }
+
+    /// This rank, counted from 0.
+    #[inline]
+    pub fn rank(&self) -> usize {
+        self.node().rank()
+    }
+
+    /// This rank's number on its host: the launcher's, or else its position among the ranks there.
+    pub fn local_rank(&self) -> usize {
+        self.local_rank
+    }
+
+    /// The number of ranks.
+    #[inline]
+    pub fn world_size(&self) -> usize {
+        self.node().world()
+    }
+
+    /// A handle to the lane `id`, whose calls and messages are independent of all other lanes'.
+    ///
+    /// This involves no other rank, and a lane with no handle and no traffic holds no memory. The
+    /// communicator's own lane is none of the numbered ones. After a collective has failed, its lane
+    /// stays closed until this rank drops its last handle to it, so keep one for the whole request.
+    pub fn lane(&self, id: u64) -> Self {
+        let lane = Lane::new(self.lane.node().clone(), LaneId { realm: Realm::Numbered, number: id });
+        Self { lane: Arc::new(lane), ..*self }
+    }
+
+    /// A handle to the same lane whose calls, receives included, fail once they have waited `timeout`.
+    pub fn with_timeout(&self, timeout: Duration) -> Self {
+        Self { lane: self.lane.clone(), timeout, recv_timeout: Some(timeout), ..*self }
+    }
+
+    /// Closes all lanes of this rank, and resolves once what it has sent has reached its peers.
+    ///
+    /// It does not wait for the other ranks to close. Calls in progress and later ones fail, on this
+    /// rank and on those that need it. Dropping the last handle closes too, but does not wait.
+    pub fn close(&self) -> Steps<'static, ()> {
+        let closed = self.node().close();
+        Steps::new(async {
+            closed.await;
+            Ok(())
+        })
+    }
+}
+
+impl fmt::Debug for Communicator {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut debug = f.debug_struct("Communicator");
+        debug.field("rank", &self.rank()).field("world_size", &self.world_size()).finish_non_exhaustive()
+    }
+}

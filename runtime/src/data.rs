@@ -1,0 +1,110 @@
+//! The kinds of memory that calls accept.
+
+use fanfold_actors::gpu::DeviceRegion;
+use fanfold_actors::pipeline::Memory;
+use fanfold_core::memory::{Borrowed, BorrowedMut, Buffers};
+use fanfold_core::{Element, Error, Result};
+
+use self::private::Located;
+use crate::{DeviceBuffer, DeviceRange, DeviceRangeMut, HostBuffer, HostRange, HostRangeMut};
+
+/// Elements that a call can read: a slice, an array, a `Vec`, a [`HostBuffer`], a [`DeviceBuffer`], or
+/// a range of a buffer. Ranks may pass different kinds of host memory to the same call.
+pub trait Data<T: Element> {
+    /// The number of elements, and where they are.
+    #[doc(hidden)]
+    fn locate(&self) -> (usize, Located<Borrowed<'_>>);
+}
+
+/// [`Data`] that a call can also write.
+pub trait DataMut<T: Element>: Data<T> {
+    /// The number of elements, and where they are.
+    #[doc(hidden)]
+    fn locate_mut(&mut self) -> (usize, Located<BorrowedMut<'_>>);
+}
+
+pub(crate) mod private {
+    use super::{DeviceRegion, Result};
+
+    /// Nobody else can name this, so nobody else can implement the traits.
+    pub enum Located<H> {
+        Host(H),
+        Device(Result<DeviceRegion>),
+    }
+}
+
+fn on_device() -> Error {
+    let problem = "device buffers work only with an all-reduce whose input and output are both on the device: \
+                   copy the data to a HostBuffer for this call";
+    Error::Unsupported { problem: problem.into() }
+}
+
+impl<H> Located<H> {
+    #[inline]
+    pub(crate) fn host(self) -> Result<H> {
+        match self {
+            Self::Host(bytes) => Ok(bytes),
+            Self::Device(_) => Err(on_device()),
+        }
+    }
+}
+
+/// One buffer as a call's input and output.
+#[inline]
+pub(crate) fn in_place(both: Located<BorrowedMut<'_>>) -> Result<Memory<'_>> {
+    match both {
+        Located::Host(bytes) => Ok(Memory::Host(Buffers::in_place(bytes))),
+        Located::Device(region) => region.map(|region| Memory::Device([region.clone(), region])),
+    }
+}
+
+/// A call's input and its separate output.
+#[inline]
+pub(crate) fn apart<'a>(
+    input: Located<Borrowed<'a>>,
+    output: Located<BorrowedMut<'a>>,
+) -> Result<Memory<'a>> {
+    match (input, output) {
+        (Located::Host(input), Located::Host(output)) => Ok(Memory::Host(Buffers::apart(input, output))),
+        (Located::Device(input), Located::Device(output)) => Ok(Memory::Device([input?, output?])),
+        _ => Err(on_device()),
+    }
+}
+
+/// Implements [`Data`], and [`DataMut`] if there is a second expression.
+macro_rules! data {
+    ([$($generics:tt)*] $type:ty, $this:ident => $read:expr $(, $write:expr)?) => {
+        impl<T: Element, $($generics)*> Data<T> for $type {
+            #[inline]
+            fn locate(&$this) -> (usize, Located<Borrowed<'_>>) {
+                $read
+            }
+        }
+        data!(@mutable [$($generics)*] $type, $this $(, $write)?);
+    };
+    (@mutable [$($generics:tt)*] $type:ty, $this:ident) => {};
+    (@mutable [$($generics:tt)*] $type:ty, $this:ident, $write:expr) => {
+        impl<T: Element, $($generics)*> DataMut<T> for $type {
+            #[inline]
+            fn locate_mut(&mut $this) -> (usize, Located<BorrowedMut<'_>>) {
+                $write
+            }
+        }
+    };
+}
+
+use Located::{Device, Host};
+
+data!([] [T], self => (self.len(), Host(self.into())), (self.len(), Host(self.into())));
+data!([const N: usize] [T; N], self => self[..].locate(), self[..].locate_mut());
+data!([] Vec<T>, self => self[..].locate(), self[..].locate_mut());
+data!([] HostBuffer<T>, self => (self.len(), Host(self.borrowed())), (self.len(), Host(self.borrowed_mut())));
+data!([] HostRange<'_, T>, self => (self.len(), Host(self.borrowed())));
+data!([] HostRangeMut<'_, T>, self => (self.len(), Host(self.borrowed())), (self.len(), Host(self.borrowed_mut())));
+data!([] DeviceBuffer<T>, self => (self.len(), Device(self.region())), (self.len(), Device(self.region_mut())));
+data!([] DeviceRange<'_, T>, self => (self.len(), Device(self.region())));
+data!([] DeviceRangeMut<'_, T>, self => (self.len(), Device(self.region())), (self.len(), Device(self.region_mut())));
+data!([D: Data<T> + ?Sized] &D, self => D::locate(self));
+data!([D: Data<T> + ?Sized] std::sync::Arc<D>, self => D::locate(self));
+data!([D: DataMut<T> + ?Sized] &mut D, self => D::locate(self), D::locate_mut(self));
+data!([D: DataMut<T> + ?Sized] Box<D>, self => D::locate(self), D::locate_mut(self));

@@ -1,0 +1,105 @@
+//! Starts a rank's actors, and turns the switchboard's connections into their links.
+
+use std::sync::Arc;
+
+use fanfold_actors::pipeline::{Node, Wiring};
+use fanfold_core::plan::neighbours;
+use fanfold_core::{Error, Result};
+use fanfold_transports::{Link, LoopLink, ShmLink, TcpLink};
+use futures::StreamExt;
+use futures::stream::FuturesUnordered;
+use tokio::sync::{mpsc, oneshot};
+
+use crate::join::{Connection, Membership, Switchboard};
+
+/// Resolves once the links to the rank's neighbours are open. Runs on the control thread.
+pub(crate) async fn start(membership: Membership) -> Result<Arc<Node>> {
+    let Membership { rank, roster, switchboard, timeout, .. } = membership;
+    let crowded = (roster.is_crowded(rank), roster.any_host_is_crowded());
+    let (node, wiring, requests) = Node::start(rank, roster.memory_domains(), crowded)?;
+    let mut missing: Vec<_> = neighbours(rank, roster.world()).collect();
+    let (opened, mut outcomes) = mpsc::unbounded_channel();
+    tokio::spawn(supply_links(rank, wiring, requests, switchboard, opened));
+    let all_open = async {
+        while !missing.is_empty() {
+            let (peer, outcome) = outcomes.recv().await.ok_or(Error::Closed)?;
+            if let Some(position) = missing.iter().position(|&neighbour| neighbour == peer) {
+                missing.swap_remove(position);
+                outcome?;
+            }
+        }
+        Ok(())
+    };
+    let outcome = tokio::time::timeout(timeout, all_open).await;
+    outcome.unwrap_or_else(|_| Err(Error::Timeout { rank: missing[0], entered: true, after: timeout }))?;
+    Ok(node)
+}
+
+async fn supply_links(
+    rank: usize,
+    wiring: Wiring,
+    mut requests: mpsc::UnboundedReceiver<Option<usize>>,
+    mut switchboard: Switchboard,
+    opened: mpsc::UnboundedSender<(usize, Result<()>)>,
+) {
+    let mut opening = FuturesUnordered::new();
+    loop {
+        tokio::select! {
+            request = requests.recv() => match request.flatten() {
+                None => return,
+                Some(peer) if peer == rank => wiring.connect(rank, Ok(Box::new(LoopLink::new(wiring.ringer(rank))))).await,
+                Some(peer) => switchboard.want(peer),
+            },
+            (peer, connection) = switchboard.next() => {
+                let wiring = &wiring;
+                opening.push(async move { (peer, open(rank, peer, connection, wiring).await) });
+            }
+            Some((peer, link)) = opening.next() => {
+                let outcome = link.as_ref().map(|_| ()).map_err(Error::clone);
+                wiring.connect(peer, link).await;
+                // Nobody listens once the neighbours' links are open.
+                let _ = opened.send((peer, outcome));
+            }
+        }
+    }
+}
+
+async fn open(
+    rank: usize,
+    peer: usize,
+    connection: Result<Connection>,
+    wiring: &Wiring,
+) -> Result<Box<dyn Link>> {
+    let ringer = wiring.ringer(peer);
+    let link: std::io::Result<Box<dyn Link>> = match connection? {
+        Connection::Shm(socket) => {
+            ShmLink::open(socket, rank < peer, ringer).await.map(|link| Box::new(link) as _)
+        }
+        Connection::Tcp(socket) => {
+            socket.into_std().and_then(|socket| TcpLink::new(socket, ringer)).map(|link| Box::new(link) as _)
+        }
+    };
+    link.map_err(|cause| match cause.kind() {
+        std::io::ErrorKind::UnexpectedEof
+        | std::io::ErrorKind::BrokenPipe
+        | std::io::ErrorKind::ConnectionReset => {
+            Error::peer_gone(peer, "it hung up while its link was opening")
+        }
+        _ => Error::system(format!("open the link to rank {peer}"), cause),
+    })
+}
+
+/// Runs `work` on the control thread, and stops it if this future is dropped.
+pub(crate) async fn on_control_thread<T: Send + 'static>(
+    work: impl Future<Output = Result<T>> + Send + 'static,
+) -> Result<T> {
+    let (mut done, outcome) = oneshot::channel();
+    fanfold_actors::control::runtime()?.spawn(async move {
+        tokio::select! {
+            outcome = work => drop(done.send(outcome)),
+            () = done.closed() => {}
+        }
+    });
+    let panicked = |_| Err(Error::ActorFailed { actor: "joining".into(), cause: "it panicked".into() });
+    outcome.await.unwrap_or_else(panicked)
+}
