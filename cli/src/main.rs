@@ -1,5 +1,7 @@
 //! The `fanfold` program.
 
+mod bench;
+
 use std::ffi::OsString;
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -27,6 +29,9 @@ enum Command {
         #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true)]
         command: Vec<OsString>,
     },
+    /// Check and time an operation, on ranks of its own or a launcher's
+    #[command(after_help = "Example: fanfold bench all_reduce 8 16K 4M -n 4 --memory host")]
+    Bench(bench::Options),
 }
 
 fn parse_ranks(text: &str) -> Result<usize, String> {
@@ -39,6 +44,7 @@ fn main() -> ExitCode {
         Command::Run { ranks, mut command } => {
             Job { world: ranks, program: command.remove(0), arguments: command, prefixed: true }.run()
         }
+        Command::Bench(options) => bench::run(&options),
     };
     outcome.unwrap_or_else(|error| {
         // One write, because ranks may share the stream.

@@ -1,5 +1,6 @@
 //! The `fanfold` program, run as its users run it.
 
+mod bench;
 mod ending;
 mod run;
 
