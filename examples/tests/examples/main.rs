@@ -1,0 +1,44 @@
+//! The examples, run as real processes.
+
+mod average_checkpoints;
+
+use std::collections::HashSet;
+use std::env;
+use std::process::{Command, Stdio};
+
+/// An example that is ended if it hangs, with no variable of whatever launched the tests.
+fn example(name: &str) -> Command {
+    // Cargo puts tests in `deps`, and examples in the folder beside it.
+    let program = env::current_exe().unwrap().ancestors().nth(2).unwrap().join("examples").join(name);
+    assert!(program.exists(), "{program:?} is not built: run `cargo test` without choosing a target");
+    let mut command = Command::new("timeout");
+    command.args(["-s", "KILL", "60"]).arg(program).stdin(Stdio::null());
+    command.env_clear().envs(env::vars_os().filter(|(name, _)| name == "PATH"));
+    command
+}
+
+fn sorted_lines(bytes: &[u8]) -> Vec<&str> {
+    let mut lines: Vec<_> = str::from_utf8(bytes).unwrap().lines().collect();
+    lines.sort_unstable();
+    lines
+}
+
+#[test]
+fn hello_sums_across_four_processes() {
+    let run = example("hello").output().unwrap();
+    assert!(run.status.success() && run.stderr.is_empty(), "{run:?}");
+    let mut processes = HashSet::new();
+    for (rank, line) in sorted_lines(&run.stdout).into_iter().enumerate() {
+        let rest = line.strip_prefix(&format!("[{rank}] rank {rank} of 4, process ")).unwrap();
+        assert!(rest.ends_with("got [10, 100, 1000]"), "{line}");
+        processes.insert(rest.split(':').next());
+    }
+    assert_eq!(processes.len(), 4);
+}
+
+#[test]
+fn hello_takes_a_launchers_world() {
+    let run = example("hello").envs([("FANFOLD_RANK", "0"), ("FANFOLD_WORLD_SIZE", "1")]).output().unwrap();
+    assert!(run.status.success(), "{run:?}");
+    assert!(matches!(sorted_lines(&run.stdout)[..], [line] if line.starts_with("rank 0 of 1,")), "{run:?}");
+}
