@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use fanfold_actors::pipeline::{Node, Wiring};
+use fanfold_actors::pipeline::{Clock, Node, Setup, Wiring};
 use fanfold_core::plan::neighbours;
 use fanfold_core::{Error, Result};
 use fanfold_transports::{Link, LoopLink, ShmLink, TcpLink};
@@ -15,8 +15,13 @@ use crate::join::{Connection, Membership, Switchboard};
 /// Resolves once the links to the rank's neighbours are open. Runs on the control thread.
 pub(crate) async fn start(membership: Membership) -> Result<Arc<Node>> {
     let Membership { rank, roster, switchboard, timeout, .. } = membership;
-    let crowded = (roster.is_crowded(rank), roster.any_host_is_crowded());
-    let (node, wiring, requests) = Node::start(rank, roster.memory_domains(), crowded)?;
+    let (node, wiring, requests) = Node::start(Setup {
+        rank,
+        hosts: roster.memory_domains(),
+        crowded_here: roster.is_crowded(rank),
+        crowded_anywhere: roster.any_host_is_crowded(),
+        clock: Clock::Real,
+    })?;
     let mut missing: Vec<_> = neighbours(rank, roster.world()).collect();
     let (opened, mut outcomes) = mpsc::unbounded_channel();
     tokio::spawn(supply_links(rank, wiring, requests, switchboard, opened));

@@ -34,6 +34,7 @@ use self::receivers::Receivers;
 use self::sleepers::Sleepers;
 pub(crate) use self::sleepers::{SleeperId, Woken};
 use crate::actor::Behaviour;
+use crate::clock::Clock;
 
 /// A link that has opened, or the reason why it will not.
 pub(crate) struct Opened {
@@ -45,6 +46,7 @@ pub(crate) struct Opened {
 pub(crate) struct Nic {
     name: &'static str,
     rank: usize,
+    clock: Clock,
     pub ports: Vec<Port>,
     by_peer: FxHashMap<usize, usize>,
     /// The ports for which [`Port::armed`] is `None`.

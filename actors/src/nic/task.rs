@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Weak};
 use std::task::Waker;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use fanfold_core::Error;
 use fanfold_transports::Bell;
@@ -11,6 +11,7 @@ use tokio::sync::{Notify, mpsc};
 
 use super::{Nic, Opened, Port};
 use crate::actor::{Actor, Behaviour};
+use crate::clock::Clock;
 
 /// How long frames can lie unread after callers stop polling. Each tick takes a busy rank's core for
 /// some microseconds.
@@ -18,11 +19,18 @@ const TICK: Duration = Duration::from_millis(10);
 
 impl Nic {
     /// Starts the actor for the links that ring `bell`.
-    pub fn spawn(runtime: &Handle, name: &'static str, rank: usize, bell: Arc<Bell>) -> Arc<Actor<Self>> {
+    pub fn spawn(
+        runtime: &Handle,
+        name: &'static str,
+        rank: usize,
+        clock: Clock,
+        bell: Arc<Bell>,
+    ) -> Arc<Actor<Self>> {
         let nudge = Arc::new(Notify::new());
         let nic = Self {
             name,
             rank,
+            clock,
             ports: Vec::new(),
             by_peer: Default::default(),
             unarmed: Vec::new(),
@@ -60,7 +68,7 @@ impl Nic {
             self.closers.clear();
         }
         self.ticking = !self.unarmed.is_empty();
-        let now = Instant::now();
+        let now = self.clock.now();
         let alarm = self.sleepers.ring_alarms(now).map(|alarm| alarm - now);
         alarm.into_iter().chain(self.ticking.then_some(TICK)).min()
     }

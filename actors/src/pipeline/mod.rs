@@ -18,9 +18,10 @@ mod wait;
 
 pub use self::call::{Call, Job, Memory, Recipe};
 pub use self::layout::{Blocks, Shape};
-pub use self::node::{Lane, Node, Wiring};
+pub use self::node::{Lane, Node, Setup, Wiring};
 pub use self::program::Program;
 pub use self::receive::{Destination, Receive};
 pub use self::send::Transmit;
 pub use self::ticket::Reservation;
+pub use crate::clock::Clock;
 pub use crate::nic::{LaneId, Realm};

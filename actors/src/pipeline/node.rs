@@ -15,6 +15,7 @@ use super::program::Programs;
 use super::stepper::ScratchPool;
 use super::turns::{NICS, Nics, PortId, Turns};
 use super::wait::Manner;
+use crate::clock::Clock;
 use crate::nic::{ChannelId, LaneId, Nic, Opened, Queue};
 
 const SHARED_MEMORY: u32 = 0;
@@ -84,18 +85,27 @@ pub struct Wiring {
     nics: [Option<(Arc<Bell>, mpsc::Sender<Opened>)>; NICS],
 }
 
+/// What a [`Node`] needs to know about its world.
+#[derive(Clone, Debug)]
+pub struct Setup {
+    /// The node's rank.
+    pub rank: usize,
+    /// A number for each rank. Those with equal numbers share memory.
+    pub hosts: Vec<u32>,
+    /// Whether ranks outnumber cores on this rank's host.
+    pub crowded_here: bool,
+    /// Whether they do on any host. Every rank must say the same.
+    pub crowded_anywhere: bool,
+    /// Real or simulated time.
+    pub clock: Clock,
+}
+
 impl Node {
     /// Starts a rank's NIC actors on the current runtime, and returns the requests for their links.
-    ///
-    /// Ranks with equal numbers in `hosts` share memory. `crowded` says whether ranks outnumber cores
-    /// on this rank's host and on any host.
-    pub fn start(
-        rank: usize,
-        hosts: Vec<u32>,
-        crowded: (bool, bool),
-    ) -> Result<(Arc<Self>, Wiring, mpsc::UnboundedReceiver<Option<usize>>)> {
+    pub fn start(setup: Setup) -> Result<(Arc<Self>, Wiring, mpsc::UnboundedReceiver<Option<usize>>)> {
+        let Setup { rank, hosts, crowded_here, crowded_anywhere, clock } = setup;
         let (runtime, world) = (Handle::current(), hosts.len());
-        let planner = Planner::new(Topology::new(hosts.clone()).crowded(crowded.1));
+        let planner = Planner::new(Topology::new(hosts.clone()).crowded(crowded_anywhere));
         let one_host = hosts.iter().all(|&host| host == hosts[0]);
         let placement = Arc::new(Placement { rank, hosts });
         let mut wiring = Wiring { placement: placement.clone(), nics: Default::default() };
@@ -103,7 +113,7 @@ impl Node {
         for (number, name) in [(SHARED_MEMORY, "shared-memory"), (NETWORK, "network")] {
             if (0..world).any(|peer| placement.nic_of(peer) == number) {
                 let bell = Bell::new().map_err(|cause| Error::system("make an epoll set", cause))?;
-                let nic = Nic::spawn(&runtime, name, rank, bell.clone());
+                let nic = Nic::spawn(&runtime, name, rank, clock, bell.clone());
                 wiring.nics[number as usize] = Some((bell, nic.mailbox().clone()));
                 nics[number as usize] = Some(nic);
             }
@@ -112,7 +122,7 @@ impl Node {
         let mut node = Self {
             rank,
             world,
-            manner: Manner::new(crowded.0, nics[NETWORK as usize].is_some()),
+            manner: Manner::new(clock, crowded_here, nics[NETWORK as usize].is_some()),
             nics,
             neighbours: Vec::new(),
             one_host,

@@ -12,6 +12,7 @@ use fanfold_core::{Error, Result};
 
 use super::node::Node;
 use super::turns::{NICS, Turns};
+use crate::clock::Clock;
 use crate::nic::SleeperId;
 
 /// The longest that a poll keeps its thread and the NIC actors from other calls.
@@ -62,6 +63,7 @@ pub trait Work {
 /// How the calls of a node wait.
 #[derive(Debug)]
 pub struct Manner {
+    clock: Clock,
     /// Ranks outnumber cores, so spinning would only keep a peer from running.
     crowded: bool,
     effort_per_attempt: u32,
@@ -69,13 +71,20 @@ pub struct Manner {
 }
 
 impl Manner {
-    pub fn new(crowded: bool, uses_network: bool) -> Self {
+    pub fn new(clock: Clock, crowded: bool, uses_network: bool) -> Self {
         let effort_per_attempt = if crowded || uses_network { EFFORT_OF_A_SYSTEM_CALL } else { 1 };
-        Self { crowded, effort_per_attempt, patience_micros: PATIENCE_MICROS.1.into() }
+        Self { clock, crowded, effort_per_attempt, patience_micros: PATIENCE_MICROS.1.into() }
     }
 
     fn patience(&self) -> Duration {
-        Duration::from_micros(self.patience_micros.load(Ordering::Relaxed).into())
+        match self.clock {
+            Clock::Real => Duration::from_micros(self.patience_micros.load(Ordering::Relaxed).into()),
+            Clock::Virtual => Duration::ZERO,
+        }
+    }
+
+    fn may_spin(&self) -> bool {
+        COMPANY.get() == 0 && self.clock == Clock::Real
     }
 
     fn learn(&self, waited: Duration) {
@@ -99,13 +108,13 @@ thread_local! {
 pub struct Wait {
     pub timeout: Option<Duration>,
     /// Made at the first `Pending`.
-    clock: Option<Clock>,
+    times: Option<Times>,
     sleepers: [Option<SleeperId>; NICS],
     concluded: bool,
 }
 
 #[derive(Debug)]
-struct Clock {
+struct Times {
     started: Instant,
     now: Instant,
     stuck_since: Option<Instant>,
@@ -115,12 +124,12 @@ struct Clock {
 impl Wait {
     #[inline]
     pub fn new(timeout: Option<Duration>) -> Self {
-        Self { timeout, clock: None, sleepers: [None; NICS], concluded: false }
+        Self { timeout, times: None, sleepers: [None; NICS], concluded: false }
     }
 
     /// How long ago the call first had to wait.
     pub fn elapsed(&self) -> Duration {
-        self.clock.as_ref().map_or(Duration::ZERO, |clock| clock.now - clock.started)
+        self.times.as_ref().map_or(Duration::ZERO, |times| times.now - times.started)
     }
 
     /// The timeout, if it has passed.
@@ -194,7 +203,7 @@ impl Wait {
         work: &mut W,
         cx: &mut Context<'_>,
     ) -> Result<Option<W::Output>> {
-        if self.clock.is_some() {
+        if self.times.is_some() {
             self.rise(node, turns);
         }
         let (mut effort, mut moved, mut started) = (0, false, None);
@@ -206,7 +215,7 @@ impl Wait {
                     moved = true;
                     false
                 }
-                Step::Stuck if COMPANY.get() > 0 => true,
+                Step::Stuck if !node.manner.may_spin() => true,
                 Step::Stuck => {
                     effort += node.manner.effort_per_attempt;
                     if node.manner.crowded {
@@ -217,19 +226,19 @@ impl Wait {
                     true
                 }
             };
-            let must_stop = stuck && COMPANY.get() > 0;
+            let must_stop = stuck && !node.manner.may_spin();
             if must_stop || effort >= EFFORT_PER_LOOK {
-                let now = Instant::now();
+                let now = node.manner.clock.now();
                 turns.hand_over = node.nics.iter().flatten().any(|nic| nic.is_wanted());
                 if must_stop
                     || turns.hand_over
                     || turns.have_woken()
                     || now - *started.get_or_insert(now) >= SLICE
                 {
-                    let clock = Clock { started: now, now, stuck_since: None, slept: false };
-                    let clock = self.clock.get_or_insert(clock);
-                    clock.now = now;
-                    clock.stuck_since = stuck.then(|| clock.stuck_since.filter(|_| !moved).unwrap_or(now));
+                    let times = Times { started: now, now, stuck_since: None, slept: false };
+                    let times = self.times.get_or_insert(times);
+                    times.now = now;
+                    times.stuck_since = stuck.then(|| times.stuck_since.filter(|_| !moved).unwrap_or(now));
                     return self.end_slice(node, turns, work, cx);
                 }
                 effort = 0;
@@ -239,9 +248,9 @@ impl Wait {
 
     #[cold]
     fn rise(&mut self, node: &Node, turns: &mut Turns<'_>) {
-        let Some(clock) = self.clock.as_mut().filter(|clock| clock.slept) else { return };
-        clock.slept = false;
-        node.manner.learn(clock.stuck_since.map_or(Duration::ZERO, |since| since.elapsed()));
+        let Some(times) = self.times.as_mut().filter(|times| times.slept) else { return };
+        times.slept = false;
+        node.manner.learn(times.stuck_since.map_or(Duration::ZERO, |since| node.manner.clock.now() - since));
         for (nic, sleeper) in (0..).zip(self.sleepers) {
             sleeper.and_then(|sleeper| turns.nic(nic).sleepers.rise(sleeper));
         }
@@ -262,7 +271,7 @@ impl Wait {
         }
         work.listen(turns, self, cx);
         let alarm =
-            self.clock.as_ref().zip(self.timeout).and_then(|(clock, after)| clock.started.checked_add(after));
+            self.times.as_ref().zip(self.timeout).and_then(|(times, after)| times.started.checked_add(after));
         for nic in (0..NICS as u32).filter(|&nic| node.nics[nic as usize].is_some()) {
             let sleeper = self.sleeper(turns, nic);
             turns.nic(nic).sleep(sleeper, cx.waker(), alarm);
@@ -274,17 +283,17 @@ impl Wait {
         }
         let (stuck, timeout) = (matches!(step, Step::Stuck), self.timeout);
         work.review(turns, self, stuck)?;
-        if let Some(clock) = &mut self.clock {
-            clock.slept = true;
+        if let Some(times) = &mut self.times {
+            times.slept = true;
             if !stuck || self.timeout != timeout {
-                clock.stuck_since = None;
+                times.stuck_since = None;
             }
         }
         Ok(None)
     }
 
     fn stuck_for(&self) -> Option<Duration> {
-        self.clock.as_ref().and_then(|clock| Some(clock.now - clock.stuck_since?))
+        self.times.as_ref().and_then(|times| Some(times.now - times.stuck_since?))
     }
 
     #[inline(never)]
@@ -293,7 +302,7 @@ impl Wait {
         PENDING.set(self.identity());
         COMPANY.set(COMPANY.get().saturating_sub(1));
         let stuck_for = self.stuck_for();
-        if stuck_for.is_none() || self.clock.as_ref().is_some_and(|clock| !clock.slept) {
+        if stuck_for.is_none() || self.times.as_ref().is_some_and(|times| !times.slept) {
             // The kernel may have put the awaited rank on this very core.
             if stuck_for.is_some_and(|stuck_for| node.manner.crowded || stuck_for >= SLICE) {
                 std::thread::yield_now();
