@@ -1,6 +1,6 @@
 //! A safetensors file in memory. Tensors are edited where they lie, so the header is saved unchanged.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::fs::{self, Permissions};
 use std::io::Write;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
@@ -44,24 +44,22 @@ impl Checkpoint {
         by_name.into_iter().map(|(name, (dtype, bytes))| (name, dtype, bytes))
     }
 
-    /// A line for each tensor: its quoted name, a tab, and its type and shape.
-    pub fn listing(&self) -> String {
-        self.tensors
-            .iter()
-            .map(|(name, info)| format!("{name:?}\t{} {:?}\n", info.dtype, info.shape))
-            .collect()
+    /// The type and shape of each tensor, by name.
+    pub fn listing(&self) -> BTreeMap<String, String> {
+        let describe = |info: &TensorInfo| format!("{} {:?}", info.dtype, info.shape);
+        self.tensors.iter().map(|(name, info)| (name.clone(), describe(info))).collect()
     }
 
     /// Fails on the first tensor whose name, type or shape is not as in the first checkpoint.
-    pub fn check_listing(&self, first: &str) -> Result<()> {
-        let own = self.listing();
-        let [own, first] = [&own, first].map(|listing| {
-            listing.lines().filter_map(|line| line.split_once('\t')).collect::<BTreeMap<_, _>>()
-        });
-        for name in own.keys().chain(first.keys()).collect::<BTreeSet<_>>() {
-            let [here, there] = [&own, &first].map(|tensors| tensors.get(name).copied().unwrap_or("absent"));
-            let path = self.path.display();
-            ensure!(here == there, "tensor {name} is {here} in {path}, but {there} in the first checkpoint");
+    pub fn check_listing(&self, first: &BTreeMap<String, String>) -> Result<()> {
+        let (own, path) = (self.listing(), self.path.display());
+        for name in first.keys().chain(own.keys()) {
+            let [here, there] =
+                [&own, first].map(|listing| listing.get(name).map_or("absent", String::as_str));
+            ensure!(
+                here == there,
+                "tensor {name:?} is {here} in {path}, but {there} in the first checkpoint"
+            );
         }
         Ok(())
     }

@@ -2,18 +2,16 @@
 //!
 //!     cargo run --release --example average_checkpoints -- a.safetensors b.safetensors -o mean.safetensors
 
-mod agreement;
 mod checkpoint;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use clap::Parser;
 use fanfold::{Communicator, DataType, ReduceOp, with_element};
 use safetensors::Dtype;
 
-use self::agreement::{agree, share};
 use self::checkpoint::{Checkpoint, check_output};
 
 /// Averages safetensors checkpoints, with one rank for each file.
@@ -47,8 +45,8 @@ async fn rank_main(arguments: &Arguments) -> Result<()> {
 
 async fn average(comm: &Communicator, arguments: &Arguments) -> Result<()> {
     let mut checkpoint = agree(comm, load(comm, arguments)).await?;
-    let first_listing = share(comm, 0, checkpoint.listing().as_bytes()).await?;
-    agree(comm, checkpoint.check_listing(&String::from_utf8(first_listing)?)).await?;
+    let first_listing = comm.broadcast_value(Some(&checkpoint.listing()), 0).await?;
+    agree(comm, checkpoint.check_listing(&first_listing)).await?;
 
     let (mut averaged, mut kept) = (0, 0);
     for (name, dtype, bytes) in checkpoint.tensors_mut() {
@@ -62,7 +60,8 @@ async fn average(comm: &Communicator, arguments: &Arguments) -> Result<()> {
             averaged += 1;
         } else {
             if !arguments.keep_first {
-                let first = share(comm, 0, bytes).await?;
+                let mut first = bytes.to_vec();
+                comm.broadcast(&mut first, 0).await?;
                 agree(comm, check_same(name, dtype, bytes, &first)).await?;
             }
             kept += 1;
@@ -76,6 +75,17 @@ async fn average(comm: &Communicator, arguments: &Arguments) -> Result<()> {
         println!("wrote {output} from {world} checkpoints; tensors averaged: {averaged}, kept: {kept}");
     }
     Ok(())
+}
+
+/// Returns `outcome` if it is `Ok` on every rank, and otherwise the lowest failed rank's error.
+async fn agree<T>(comm: &Communicator, outcome: Result<T>) -> Result<T> {
+    let own = outcome.as_ref().err().map(|error| format!("{error:#}"));
+    for (rank, error) in comm.all_gather_value(&own).await?.into_iter().enumerate() {
+        if let Some(error) = error {
+            bail!("rank {rank}: {error}");
+        }
+    }
+    outcome
 }
 
 fn load(comm: &Communicator, Arguments { inputs, output, .. }: &Arguments) -> Result<Checkpoint> {
