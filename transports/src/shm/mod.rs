@@ -1,15 +1,12 @@
 //! A link over shared memory, with a Unix socket to wake the peer and to notice its end.
-//!
-//! The receiver of a frame keeps its slot, and sends its own next frame from it: those cache lines
-//! are already on its core, so they cross once per exchange instead of twice.
 
 mod handover;
+mod queue;
 mod region;
 
 use std::io;
 use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
-use std::sync::atomic::{Ordering, fence};
 
 use fanfold_core::memory::{MappedFile, heap_file};
 use fanfold_core::{View, ViewMut};
@@ -17,38 +14,27 @@ use rustix::event::epoll::EventFlags;
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendFlags};
 
-use self::region::{ENTRIES, Frame, INLINE_BYTES, Region, SLOT_BYTES, SLOTS};
+use self::queue::{Frame, Queue};
+use self::region::{Region, SLOT_BYTES, SLOTS};
 use crate::{Header, Interest, Link, Ringer, SharedHeap};
 
-/// An end keeps a few slots beyond its half, and returns the rest so that one-way traffic flows.
-const KEPT_SLOTS: usize = SLOTS as usize / 2 + 2;
+/// A payload this small shares the entry's cache line, so one transfer brings everything.
+const INLINE_BYTES: usize = 16;
 
 /// Where a payload is, besides the slots.
 const INLINE: u8 = u8::MAX;
 const LENT: u8 = u8::MAX - 1;
 
-/// Bits of `armed`.
-const FRAMES: u32 = 1;
-const ROOM: u32 = 2;
-
 /// See the [crate](crate).
 #[derive(Debug)]
 pub struct ShmLink {
-    region: Region,
+    queue: Queue,
     peer_heap: MappedFile,
     socket: UnixStream,
-    /// The slots that this end may fill, the most recently touched last.
-    slots: Vec<u8>,
-    sent: u64,
-    /// The peer's `consumed`, when last read.
-    taken: u64,
-    consumed: u64,
     /// The frame being read, if `peeked`, and how much of its payload is consumed.
     frame: Frame,
     peeked: bool,
     read: usize,
-    /// What the peer would want to be woken for since the last flush.
-    news: u32,
     hung_up: bool,
 }
 
@@ -63,47 +49,23 @@ impl ShmLink {
         }
         let socket = socket.into_std()?;
         ringer.add(&socket, EventFlags::IN | EventFlags::ET)?;
-        let mut slots = Vec::with_capacity(SLOTS.into());
-        slots.extend((0..SLOTS).filter(|slot| (slot % 2 == 0) == creator));
         Ok(Self {
-            region: Region::map(file, creator)?,
+            queue: Queue::new(Region::map(file, creator)?, creator),
             peer_heap,
             socket,
-            slots,
-            sent: 0,
-            taken: 0,
-            consumed: 0,
             frame: Frame::default(),
             peeked: false,
             read: 0,
-            news: 0,
             hung_up: false,
         })
     }
 
-    #[inline]
-    fn has_entry(&mut self) -> bool {
-        self.sent.wrapping_sub(self.taken) < ENTRIES || self.sent.wrapping_sub(self.taken()) < ENTRIES
-    }
-
-    #[inline]
-    fn take_slot(&mut self) -> Option<u8> {
-        let returned = &self.region.theirs().returned.0;
-        if self.slots.is_empty() && returned.load(Ordering::Relaxed) != 0 {
-            let bits = returned.swap(0, Ordering::Acquire);
-            self.slots.extend((0..SLOTS).filter(|slot| bits >> slot & 1 != 0));
-        }
-        self.slots.pop()
-    }
-
-    /// Needs [`Self::has_entry`].
+    /// Needs [`Queue::has_entry`].
     #[inline]
     fn publish(&mut self, header: &Header, inline: [u64; 2], place: u8, len: usize) {
         let frame = Frame { header: *header, inline, extent: (len as u32) << 8 | u32::from(place) };
         // SAFETY: `has_entry` saw that the peer has consumed the frame that last used this entry.
-        unsafe { self.region.publish(self.sent, &frame) };
-        self.sent += 1;
-        self.news |= FRAMES;
+        unsafe { self.queue.publish(&frame) };
     }
 
     #[inline]
@@ -122,10 +84,8 @@ impl ShmLink {
 
     #[cold]
     fn wake_peer(&self) {
-        if self.region.theirs().armed.0.swap(0, Ordering::Relaxed) != 0 {
-            // A full socket will wake the peer anyway, and a closed one is noticed by reading.
-            let _ = rustix::net::send(&self.socket, &[0], SendFlags::NOSIGNAL);
-        }
+        // A full socket will wake the peer anyway, and a closed one is noticed by reading.
+        let _ = rustix::net::send(&self.socket, &[0], SendFlags::NOSIGNAL);
     }
 }
 
@@ -135,16 +95,16 @@ impl Link for ShmLink {
     }
 
     fn send(&mut self, header: &Header, payload: View<'_>) -> io::Result<bool> {
-        if !self.has_entry() {
+        if !self.queue.has_entry() {
             return Ok(false);
         }
         let (mut inline, mut place) = ([0; 2], INLINE);
         if payload.len() <= INLINE_BYTES {
             ViewMut::from(&mut inline[..]).write(payload);
         } else {
-            let Some(slot) = self.take_slot() else { return Ok(false) };
+            let Some(slot) = self.queue.take_slot() else { return Ok(false) };
             // SAFETY: this end holds the slot until it publishes the frame.
-            unsafe { self.region.slot(slot) }.write(payload);
+            unsafe { self.queue.region().slot(slot) }.write(payload);
             place = slot;
         }
         self.publish(header, inline, place, payload.len());
@@ -152,20 +112,15 @@ impl Link for ShmLink {
     }
 
     fn flush(&mut self) -> io::Result<bool> {
-        if self.news != 0 {
-            // Pairs with the fence in `arm`: either the peer sees the news, or this end sees it armed.
-            fence(Ordering::SeqCst);
-            if self.region.theirs().armed.0.load(Ordering::Relaxed) & std::mem::take(&mut self.news) != 0 {
-                self.wake_peer();
-            }
+        if self.queue.must_wake() {
+            self.wake_peer();
         }
         Ok(true)
     }
 
     fn peek(&mut self) -> io::Result<Option<(&Header, usize)>> {
         if !self.peeked {
-            // SAFETY: the shared counter equals `self.consumed`.
-            let Some(frame) = (unsafe { self.region.published(self.consumed) }) else {
+            let Some(frame) = self.queue.front() else {
                 return if self.hung_up { Err(io::ErrorKind::UnexpectedEof.into()) } else { Ok(None) };
             };
             self.frame = frame;
@@ -187,7 +142,7 @@ impl Link for ShmLink {
             // SAFETY: the peer leaves a lent payload alone until its frame is consumed.
             LENT => *unsafe { self.peer_heap.view(self.frame.inline[0], len) },
             // SAFETY: the slot came with the frame, and goes only when that is consumed.
-            slot => *unsafe { self.region.slot(slot) },
+            slot => *unsafe { self.queue.region().slot(slot) },
         };
         whole.part(self.read, len - self.read)
     }
@@ -199,23 +154,12 @@ impl Link for ShmLink {
         if self.read < len {
             return;
         }
-        if place < SLOTS {
-            if self.slots.len() < KEPT_SLOTS {
-                self.slots.push(place);
-            } else {
-                self.region.ours().returned.0.fetch_or(1 << place, Ordering::Release);
-            }
-        }
         self.peeked = false;
-        self.consumed += 1;
-        self.region.ours().consumed.0.store(self.consumed, Ordering::Release);
-        self.news |= ROOM;
+        self.queue.consume((place < SLOTS).then_some(place));
     }
 
     fn arm(&mut self, interest: Interest) -> io::Result<()> {
-        let bits = if interest == Interest::FramesAndRoom { FRAMES | ROOM } else { FRAMES };
-        self.region.ours().armed.0.store(bits, Ordering::Relaxed);
-        fence(Ordering::SeqCst);
+        self.queue.arm(interest);
         Ok(())
     }
 
@@ -246,7 +190,7 @@ impl Link for ShmLink {
 impl SharedHeap for ShmLink {
     fn send_lent(&mut self, header: &Header, offset: u64, len: usize) -> bool {
         assert!(len < 1 << 24, "a frame's length has three bytes");
-        let room = self.has_entry();
+        let room = self.queue.has_entry();
         if room {
             self.publish(header, [offset, 0], LENT, len);
         }
@@ -254,8 +198,7 @@ impl SharedHeap for ShmLink {
     }
 
     fn taken(&mut self) -> u64 {
-        self.taken = self.region.theirs().consumed.0.load(Ordering::Acquire);
-        self.taken
+        self.queue.taken()
     }
 
     fn reach(&mut self, offset: u64, len: usize) -> io::Result<()> {
