@@ -5,9 +5,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fanfold_actors::pipeline::{Lane, LaneId, Node, Realm};
-use fanfold_core::Result;
+use fanfold_core::{Error, Result};
 
-use crate::join::Membership;
+use crate::join::{Line, Member, Membership, Origin};
 use crate::wiring::{self, on_control_thread};
 use crate::{Builder, Steps};
 
@@ -22,6 +22,8 @@ pub struct Communicator {
     /// Set only by [`Self::with_timeout`].
     pub(crate) recv_timeout: Option<Duration>,
     local_rank: usize,
+    /// `None` on a simulated network, where nothing was joined.
+    origin: Option<Arc<Origin>>,
 }
 
 impl Builder {
@@ -57,14 +59,48 @@ impl Communicator {
     }
 
     async fn start(membership: Membership) -> Result<Self> {
-        let Membership { timeout, local_rank, .. } = membership;
-        Ok(Self { local_rank, ..Self::on(wiring::start(membership).await?, timeout) })
+        let timeout = membership.timeout;
+        Self::start_within(membership, timeout).await
+    }
+
+    async fn start_within(membership: Membership, patience: Duration) -> Result<Self> {
+        let (timeout, local_rank) = (membership.timeout, membership.endpoint.local_rank);
+        let origin = Some(Arc::new(membership.origin()));
+        Ok(Self { local_rank, origin, ..Self::on(wiring::start(membership, patience).await?, timeout) })
+    }
+
+    pub(crate) fn origin(&self) -> Result<&Origin> {
+        let problem = "a communicator on a simulated network cannot make another";
+        self.origin.as_deref().ok_or_else(|| Error::Unsupported { problem: problem.into() })
+    }
+
+    /// How to reach `rank`, whichever communicator it is called for.
+    pub(crate) fn member(&self, rank: usize) -> Result<Member> {
+        Ok(self.origin()?.roster.member(rank).clone())
+    }
+
+    /// The first step to a new communicator. Tell its other ranks the line's number, then [`Self::derive`].
+    pub(crate) fn reserve_line(&self) -> Result<Line> {
+        Ok(self.origin()?.endpoint.upgrade().ok_or(Error::Closed)?.reserve())
+    }
+
+    /// Starts a communicator on `line`. `seats` has, in rank order, each member and its line's number.
+    pub(crate) async fn derive(&self, line: Line, seats: Vec<(Member, u64)>) -> Result<Self> {
+        let patience = self.timeout;
+        on_control_thread(async move { Self::start_within(Membership::among(line, seats)?, patience).await })
+            .await
     }
 
     /// The main lane of a node.
     #[doc(hidden)]
     pub fn on(node: Arc<Node>, timeout: Duration) -> Self {
-        Self { lane: Arc::new(Lane::new(node, LaneId::MAIN)), timeout, recv_timeout: None, local_rank: 0 }
+        Self {
+            lane: Arc::new(Lane::new(node, LaneId::MAIN)),
+            timeout,
+            recv_timeout: None,
+            local_rank: 0,
+            origin: None,
+        }
     }
 
     #[inline]
@@ -96,12 +132,12 @@ impl Communicator {
     /// stays closed until this rank drops its last handle to it, so keep one for the whole request.
     pub fn lane(&self, id: u64) -> Self {
         let lane = Lane::new(self.lane.node().clone(), LaneId { realm: Realm::Numbered, number: id });
-        Self { lane: Arc::new(lane), ..*self }
+        Self { lane: Arc::new(lane), origin: self.origin.clone(), ..*self }
     }
 
     /// A handle to the same lane whose calls, receives included, fail once they have waited `timeout`.
     pub fn with_timeout(&self, timeout: Duration) -> Self {
-        Self { lane: self.lane.clone(), timeout, recv_timeout: Some(timeout), ..*self }
+        Self { timeout, recv_timeout: Some(timeout), ..self.clone() }
     }
 
     /// Closes all lanes of this rank, and resolves once what it has sent has reached its peers.

@@ -24,6 +24,7 @@ mod host;
 mod join;
 mod messages;
 mod range;
+mod split;
 mod wiring;
 
 pub use fanfold_core::{

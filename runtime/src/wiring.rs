@@ -1,6 +1,7 @@
 //! Starts a rank's actors, and turns the switchboard's connections into their links.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use fanfold_actors::pipeline::{Clock, Node, Setup, Wiring};
 use fanfold_core::plan::neighbours;
@@ -13,13 +14,13 @@ use tokio::sync::{mpsc, oneshot};
 use crate::join::{Connection, Membership, Switchboard};
 
 /// Resolves once the links to the rank's neighbours are open. Runs on the control thread.
-pub(crate) async fn start(membership: Membership) -> Result<Arc<Node>> {
-    let Membership { rank, roster, switchboard, timeout, .. } = membership;
+pub(crate) async fn start(membership: Membership, timeout: Duration) -> Result<Arc<Node>> {
+    let Membership { rank, roster, endpoint, switchboard, .. } = membership;
     let (node, wiring, requests) = Node::start(Setup {
         rank,
         hosts: roster.memory_domains(),
-        crowded_here: roster.is_crowded(rank),
-        crowded_anywhere: roster.any_host_is_crowded(),
+        crowded_here: endpoint.crowded_here,
+        crowded_anywhere: endpoint.crowded_anywhere,
         clock: Clock::Real,
     })?;
     let mut missing: Vec<_> = neighbours(rank, roster.world()).collect();

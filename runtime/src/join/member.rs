@@ -14,18 +14,18 @@ use super::settings::Allowed;
 use super::socket::{self, Listeners};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(super) struct Member {
-    /// Random, and new at each join. It names the rank's Unix socket, and rank 0's names the job.
+pub(crate) struct Member {
+    /// Random, and new at each join. It names the rank's Unix socket and keys the calls to it.
     pub id: u128,
     /// Whether it listens on that Unix socket.
     pub shm: bool,
     pub tcp: Option<SocketAddr>,
-    pub place: Place,
+    pub(super) place: Place,
 }
 
 impl Member {
     /// Opens a listener for each allowed transport, the TCP one on a free port of `ip`.
-    pub fn open(allowed: Allowed, ip: IpAddr) -> Result<(Listeners, Self)> {
+    pub(super) fn open(allowed: Allowed, ip: IpAddr) -> Result<(Listeners, Self)> {
         let id = u128::from_le_bytes(random()?);
         let shm = allowed.shm.then(|| socket::listen_unix(id)).transpose();
         let shm = shm.map_err(|cause| Error::system("listen on a Unix socket", cause))?;

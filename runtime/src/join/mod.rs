@@ -2,11 +2,13 @@
 //!
 //! Each rank opens its listeners and describes itself as a [`Member`]. A rendezvous, whose only job
 //! is to give every rank the same list of members, yields the [`Roster`]. From then on the
-//! [`Switchboard`] connects pairs of ranks on demand. All of it needs a tokio runtime that outlives
+//! [`Endpoint`] answers calls, and each communicator's [`Switchboard`] connects pairs of ranks on
+//! demand. All of it needs a tokio runtime that outlives
 //! the communicator: the control thread's.
 
 mod address;
 mod door;
+mod endpoint;
 mod handshake;
 mod launcher;
 mod member;
@@ -20,12 +22,14 @@ mod switchboard;
 mod tests;
 
 use std::net::Ipv4Addr;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use fanfold_core::Result;
+use fanfold_core::{Error, Result};
 
-use self::member::Member;
+use self::endpoint::FIRST_LINE;
+pub(crate) use self::endpoint::{Endpoint, Line};
+pub(crate) use self::member::Member;
 pub(crate) use self::roster::Roster;
 use self::secret::{Key, Secret};
 use self::settings::{Allowed, Environment, Settings};
@@ -93,9 +97,7 @@ impl Builder {
         let key = Key::load(self.secret, environment, settings.timeout).await?;
         let (listeners, members) = rendezvous::meet(rendezvous, &settings, &key).await?;
         let roster = Arc::new(Roster::new(members)?);
-        let mut membership = Membership::new(settings.rank, settings.timeout, roster, listeners, &key);
-        membership.local_rank = settings.local_rank.unwrap_or(membership.local_rank);
-        Ok(membership)
+        Ok(Membership::first(settings, &key, roster, listeners))
     }
 
     /// Makes every rank of a world in this process, under a secret that never leaves it.
@@ -112,25 +114,53 @@ impl Builder {
             (0..world).map(|_| Member::open(needed, Ipv4Addr::LOCALHOST.into())).collect::<Result<_>>()?;
         let roster = Arc::new(Roster::new(members)?);
         let key = Key::random()?;
-        let seat = |(rank, listeners)| Membership::new(rank, timeout, roster.clone(), listeners, &key);
+        let seat = |(rank, listeners)| {
+            let settings = Settings { rank, world, local_rank: None, rendezvous: None, allowed, timeout };
+            Membership::first(settings, &key, roster.clone(), listeners)
+        };
         Ok(listeners.into_iter().enumerate().map(seat).collect())
     }
 }
 
-/// One rank's place in a job that has met.
+/// One rank's place in a communicator.
 pub(crate) struct Membership {
     pub rank: usize,
-    /// The launcher's local rank, or else this rank's position among those on its kernel.
-    pub local_rank: usize,
     pub timeout: Duration,
     pub roster: Arc<Roster>,
+    pub endpoint: Arc<Endpoint>,
     pub switchboard: Switchboard,
 }
 
 impl Membership {
-    fn new(rank: usize, timeout: Duration, roster: Arc<Roster>, listeners: Listeners, key: &Key) -> Self {
-        tracing::debug!(rank, world = roster.world(), crowded = roster.is_crowded(rank), "joined");
-        let switchboard = Switchboard::start(rank, timeout, roster.clone(), listeners, key);
-        Self { rank, local_rank: roster.local_rank(rank), timeout, roster, switchboard }
+    /// The place that a join yields.
+    fn first(settings: Settings, key: &Key, roster: Arc<Roster>, listeners: Listeners) -> Self {
+        let (rank, world) = (settings.rank, roster.world());
+        let line = Endpoint::open(settings, key, &roster, listeners);
+        tracing::debug!(rank, world, crowded = line.endpoint.crowded_here, "joined");
+        Self::new(rank, line, roster, vec![FIRST_LINE; world])
     }
+
+    /// This rank's place among `seats`: in rank order, each member and the line that it reserved.
+    pub fn among(line: Line, seats: Vec<(Member, u64)>) -> Result<Self> {
+        let (members, lines): (Vec<_>, _) = seats.into_iter().unzip();
+        let rank = members.iter().position(|member| member.id == line.endpoint.id);
+        let rank = rank.ok_or_else(|| Error::Join { problem: "the other ranks left this one out".into() })?;
+        Ok(Self::new(rank, line, Arc::new(Roster::new(members)?), lines))
+    }
+
+    fn new(rank: usize, line: Line, roster: Arc<Roster>, lines: Vec<u64>) -> Self {
+        let endpoint = line.endpoint.clone();
+        let switchboard = Switchboard::start(rank, line, roster.clone(), lines);
+        Self { rank, timeout: endpoint.settings.timeout, roster, endpoint, switchboard }
+    }
+
+    pub fn origin(&self) -> Origin {
+        Origin { endpoint: Arc::downgrade(&self.endpoint), roster: self.roster.clone() }
+    }
+}
+
+/// What a communicator needs to derive others. It does not keep the listeners open.
+pub(crate) struct Origin {
+    pub endpoint: Weak<Endpoint>,
+    pub roster: Arc<Roster>,
 }

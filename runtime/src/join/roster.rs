@@ -41,7 +41,7 @@ impl Roster {
         self.members.len()
     }
 
-    pub(super) fn member(&self, rank: usize) -> &Member {
+    pub fn member(&self, rank: usize) -> &Member {
         &self.members[rank]
     }
 

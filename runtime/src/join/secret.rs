@@ -106,9 +106,9 @@ impl Key {
         }
     }
 
-    /// A key that is good for one job's links only.
-    pub fn for_job(&self, job: &[u8]) -> Self {
-        Self::new(&self.prove(&[b"links of job ", job].concat()))
+    /// A key that is good for calls to one member only, and so for one join.
+    pub fn for_member(&self, id: u128) -> Self {
+        Self::new(&self.prove(&[&b"links to member "[..], &id.to_le_bytes()].concat()))
     }
 
     pub fn prove(&self, statement: &[u8]) -> [u8; PROOF_BYTES] {

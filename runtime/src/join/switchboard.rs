@@ -1,14 +1,13 @@
 //! Connects pairs of ranks on demand, for as long as the communicator lives.
 //!
-//! Whichever rank wants a connection dials. After the handshake the listener sends one byte to take
-//! the call, and the connection is the pair's only one. When two calls cross, the higher rank's wins:
+//! Whichever rank wants a connection dials. After the handshake it names the peer's line, the peer sends
+//! one byte to take the call, and the connection is the pair's only one. When two calls cross, the higher rank's wins:
 //! the higher rank leaves the other call unanswered until its own has been taken. So a call that ends
 //! without that byte, while the pair has no connection, always means that the peer is gone.
 
 use std::collections::HashMap;
 use std::io;
 use std::sync::Arc;
-use std::time::Duration;
 
 use fanfold_core::{Error, Result};
 use futures::StreamExt;
@@ -17,11 +16,10 @@ use rustix::io::Errno;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
-use super::door::{Arrival, Door};
+use super::endpoint::{ANY_RANK, Endpoint, Line};
 use super::handshake::{Identity, Refusal};
 use super::roster::{Roster, Transport};
-use super::secret::Key;
-use super::socket::{self, Connection, Listeners};
+use super::socket::{self, Connection};
 
 const TAKEN: u8 = 1;
 
@@ -30,7 +28,7 @@ const DIAL_ATTEMPTS: usize = 4;
 
 type Outcome = (usize, Result<Connection>);
 
-/// Dropping it ends its task, which closes the listeners and the calls in progress.
+/// Dropping it ends its task, which drops its line and the calls in progress.
 pub(crate) struct Switchboard {
     // Each channel carries at most one item per peer.
     wants: UnboundedSender<usize>,
@@ -39,23 +37,14 @@ pub(crate) struct Switchboard {
 }
 
 impl Switchboard {
-    pub(super) fn start(
-        rank: usize,
-        timeout: Duration,
-        roster: Arc<Roster>,
-        mut listeners: Listeners,
-        key: &Key,
-    ) -> Self {
+    /// `lines` has each rank's line number.
+    pub(super) fn start(rank: usize, line: Line, roster: Arc<Roster>, lines: Vec<u64>) -> Self {
         let world = roster.world();
-        let is_used = |transport| (0..world).any(|p| p != rank && roster.transport(rank, p) == transport);
-        listeners.shm.take_if(|_| !is_used(Transport::Shm));
-        listeners.tcp.take_if(|_| !is_used(Transport::Tcp));
-        let identity = Arc::new(Identity::new(key.for_job(&roster.member(0).id.to_le_bytes()), rank));
-        let door = Door::new(listeners, identity.clone(), world);
+        let dialler = Dialler { rank, endpoint: line.endpoint.clone(), roster: roster.clone(), lines };
         let (wants, wants_received) = unbounded_channel();
         let (outcomes_sent, outcomes) = unbounded_channel();
         let pairs = Pairs { rank, roster, states: HashMap::new(), outcomes: outcomes_sent };
-        tokio::spawn(operate(pairs, door, wants_received, identity, timeout));
+        tokio::spawn(operate(pairs, line, wants_received, dialler));
         Self { wants, outcomes, wanted: (0..world).map(|peer| peer == rank).collect() }
     }
 
@@ -77,29 +66,18 @@ impl Switchboard {
     }
 }
 
-async fn operate(
-    mut pairs: Pairs,
-    mut door: Door,
-    mut wants: UnboundedReceiver<usize>,
-    identity: Arc<Identity>,
-    timeout: Duration,
-) {
-    let roster = pairs.roster.clone();
+async fn operate(mut pairs: Pairs, mut line: Line, mut wants: UnboundedReceiver<usize>, dialler: Dialler) {
     let mut calls = FuturesUnordered::new();
     loop {
         tokio::select! {
             want = wants.recv() => {
                 let Some(peer) = want else { return };
                 if pairs.start_dialling(peer) {
-                    calls.push(call(&identity, &roster, peer, timeout));
+                    calls.push(dialler.call(peer));
                 }
             }
             Some((peer, outcome)) = calls.next() => pairs.settle(peer, outcome),
-            arrival = door.next() => match arrival {
-                Arrival::Admitted { rank, connection } => pairs.take_call(rank, connection).await,
-                Arrival::Refused { .. } => {}
-                Arrival::Jammed(cause) => tracing::warn!(rank = pairs.rank, %cause, "cannot accept a link"),
-            },
+            Some((peer, connection)) = line.calls.recv() => pairs.take_call(peer, connection).await,
         }
     }
 }
@@ -151,29 +129,41 @@ impl Pairs {
     }
 }
 
-async fn call(identity: &Identity, roster: &Roster, peer: usize, timeout: Duration) -> Outcome {
-    let outcome = match tokio::time::timeout(timeout, dial(identity, roster, peer)).await {
-        Ok(outcome) => outcome.map_err(|why| failure(peer, why)),
-        Err(_) => Err(Error::peer_gone(peer, format!("it did not answer within {timeout:?}"))),
-    };
-    (peer, outcome)
+struct Dialler {
+    rank: usize,
+    endpoint: Arc<Endpoint>,
+    roster: Arc<Roster>,
+    lines: Vec<u64>,
 }
 
-async fn dial(identity: &Identity, roster: &Roster, peer: usize) -> Result<Connection, Refusal> {
-    let member = roster.member(peer);
-    let mut attempts = 0;
-    loop {
-        let mut connection = match (roster.transport(identity.rank, peer), member.tcp) {
-            (Transport::Tcp, Some(address)) => Connection::Tcp(socket::dial_tcp(address).await?),
-            _ => Connection::Shm(socket::dial_unix(member.id).await?),
+impl Dialler {
+    async fn call(&self, peer: usize) -> Outcome {
+        let timeout = self.endpoint.settings.timeout;
+        let outcome = match tokio::time::timeout(timeout, self.dial(peer)).await {
+            Ok(outcome) => outcome.map_err(|why| failure(peer, why)),
+            Err(_) => Err(Error::peer_gone(peer, format!("it did not answer within {timeout:?}"))),
         };
-        attempts += 1;
-        match identity.call(connection.stream(), peer).await {
-            Err(Refusal::Io(_)) if attempts < DIAL_ATTEMPTS => continue,
-            outcome => outcome?,
+        (peer, outcome)
+    }
+
+    async fn dial(&self, peer: usize) -> Result<Connection, Refusal> {
+        let member = self.roster.member(peer);
+        let identity = Identity::new(self.endpoint.key.for_member(member.id), self.rank);
+        let mut attempts = 0;
+        loop {
+            let mut connection = match (self.roster.transport(self.rank, peer), member.tcp) {
+                (Transport::Tcp, Some(address)) => Connection::Tcp(socket::dial_tcp(address).await?),
+                _ => Connection::Shm(socket::dial_unix(member.id).await?),
+            };
+            attempts += 1;
+            match identity.call(connection.stream(), ANY_RANK).await {
+                Err(Refusal::Io(_)) if attempts < DIAL_ATTEMPTS => continue,
+                outcome => outcome?,
+            }
+            connection.stream().write_u64_le(self.lines[peer]).await?;
+            connection.stream().read_u8().await?;
+            return Ok(connection);
         }
-        connection.stream().read_u8().await?;
-        return Ok(connection);
     }
 }
 

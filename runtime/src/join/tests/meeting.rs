@@ -22,7 +22,10 @@ async fn ranks_start_in_any_order_and_agree_on_the_roster() {
     };
     let ranks = join_all([late(0, 30), late(1, 60), late(2, 0)]).await;
     for (rank, membership) in ranks.iter().enumerate() {
-        assert_eq!((membership.rank, membership.local_rank, membership.roster.world()), (rank, rank, 3));
+        assert_eq!(
+            (membership.rank, membership.endpoint.local_rank, membership.roster.world()),
+            (rank, rank, 3)
+        );
         assert_eq!(format!("{:?}", membership.roster), format!("{:?}", ranks[0].roster));
         assert!(membership.roster.member(rank).tcp.unwrap().ip().is_loopback());
     }

@@ -77,15 +77,15 @@ async fn a_recorded_handshake_is_no_use_again() {
 }
 
 #[tokio::test]
-async fn a_handshake_is_bound_to_its_job_and_ranks() {
+async fn a_handshake_is_bound_to_its_member_and_ranks() {
     let secret = Key::random().unwrap();
-    let shake = async |job: &[u8], wanted| {
+    let shake = async |member, wanted| {
         let (mut near, mut far) = duplex(256);
-        let caller = Identity::new(secret.for_job(job), 1);
-        let listener = Identity::new(secret.for_job(b"ours"), 2);
+        let caller = Identity::new(secret.for_member(member), 1);
+        let listener = Identity::new(secret.for_member(7), 2);
         tokio::join!(caller.call(&mut near, wanted), listener.answer(&mut far))
     };
-    assert!(matches!(shake(b"ours", 2).await, (Ok(()), Ok(1))));
-    assert!(matches!(shake(b"ours", 3).await, (Err(Refusal::WrongRank), Err(Refusal::WrongRank))));
-    assert!(matches!(shake(b"other", 2).await, (Err(Refusal::WrongSecret), Err(Refusal::WrongSecret))));
+    assert!(matches!(shake(7, 2).await, (Ok(()), Ok(1))));
+    assert!(matches!(shake(7, 3).await, (Err(Refusal::WrongRank), Err(Refusal::WrongRank))));
+    assert!(matches!(shake(8, 2).await, (Err(Refusal::WrongSecret), Err(Refusal::WrongSecret))));
 }
