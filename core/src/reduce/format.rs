@@ -1,0 +1,204 @@
+//! How each element type converts to and from the type it accumulates in.
+
+use std::hint::select_unpredictable as select;
+
+use bytemuck::{Pod, must_cast_slice, must_cast_slice_mut};
+
+use super::isa::Isa;
+use super::operator::Number;
+use super::tile::{repeat, tile};
+use crate::{F8E4M3, F8E5M2, bf16, f16};
+
+/// A way to store values.
+pub(super) trait Format {
+    type Stored: Pod;
+    type Partial: Number;
+
+    /// Converts exactly.
+    fn widen<const N: usize>(isa: impl Isa, stored: [Self::Stored; N]) -> [Self::Partial; N];
+
+    /// Rounds to the nearest value, and ties to the even one.
+    fn round<const N: usize>(isa: impl Isa, partial: [Self::Partial; N]) -> [Self::Stored; N];
+}
+
+impl<T: Number> Format for T {
+    type Stored = T;
+    type Partial = T;
+
+    #[inline(always)]
+    fn widen<const N: usize>(_: impl Isa, stored: [T; N]) -> [T; N] {
+        stored
+    }
+
+    #[inline(always)]
+    fn round<const N: usize>(_: impl Isa, partial: [T; N]) -> [T; N] {
+        partial
+    }
+}
+
+impl Format for f16 {
+    type Stored = u16;
+    type Partial = f32;
+
+    #[inline(always)]
+    fn widen<const N: usize>(isa: impl Isa, stored: [u16; N]) -> [f32; N] {
+        isa.widen_f16(stored)
+    }
+
+    #[inline(always)]
+    fn round<const N: usize>(isa: impl Isa, partial: [f32; N]) -> [u16; N] {
+        isa.round_f16(partial)
+    }
+}
+
+/// The upper half of an `f32`. AVX-512's own conversion is of no use, because it flushes denormals.
+impl Format for bf16 {
+    type Stored = u16;
+    type Partial = f32;
+
+    #[inline(always)]
+    fn widen<const N: usize>(_: impl Isa, stored: [u16; N]) -> [f32; N] {
+        tile(
+            #[inline(always)]
+            |i| f32::from_bits(u32::from(stored[i]) << 16),
+        )
+    }
+
+    #[inline(always)]
+    fn round<const N: usize>(_: impl Isa, partial: [f32; N]) -> [u16; N] {
+        tile(
+            #[inline(always)]
+            |i| {
+                let bits = select(partial[i].is_nan(), u32::MAX, round_upper_half(partial[i]));
+                (bits >> 16) as u16
+            },
+        )
+    }
+}
+
+/// [`bf16`] for a step that both reads and writes it. A widened tile holds the even elements and then
+/// the odd ones, which takes a shift and a mask where keeping them in order takes shuffles.
+///
+/// Rounding needs no test for NaN, as a NaN that comes from `bf16` operands has an empty lower half.
+pub(super) struct Bf16Pairs;
+
+impl Format for Bf16Pairs {
+    type Stored = u16;
+    type Partial = f32;
+
+    #[inline(always)]
+    fn widen<const N: usize>(isa: impl Isa, stored: [u16; N]) -> [f32; N] {
+        if N == 1 {
+            return bf16::widen(isa, stored);
+        }
+        let (pairs, _) = must_cast_slice::<u16, u8>(&stored).as_chunks();
+        let mut partial = [0.0; N];
+        repeat(
+            N / 2,
+            #[inline(always)]
+            |i| {
+                let pair = u32::from_le_bytes(pairs[i]);
+                partial[i] = f32::from_bits(pair << 16);
+                partial[N / 2 + i] = f32::from_bits(pair & UPPER_HALF);
+            },
+        );
+        partial
+    }
+
+    #[inline(always)]
+    fn round<const N: usize>(isa: impl Isa, partial: [f32; N]) -> [u16; N] {
+        if N == 1 {
+            return bf16::round(isa, partial);
+        }
+        let mut stored = [0; N];
+        let (pairs, _) = must_cast_slice_mut::<u16, u8>(&mut stored).as_chunks_mut();
+        repeat(
+            N / 2,
+            #[inline(always)]
+            |i| {
+                let (even, odd) = (round_upper_half(partial[i]), round_upper_half(partial[N / 2 + i]));
+                pairs[i] = ((even >> 16) | (odd & UPPER_HALF)).to_le_bytes();
+            },
+        );
+        stored
+    }
+}
+
+const UPPER_HALF: u32 = 0xffff_0000;
+
+#[inline(always)]
+fn round_upper_half(value: f32) -> u32 {
+    let bits = value.to_bits();
+    bits.wrapping_add(0x7fff).wrapping_add(bits >> 16 & 1)
+}
+
+/// The upper half of an [`f16`](struct@f16).
+impl Format for F8E5M2 {
+    type Stored = u8;
+    type Partial = f32;
+
+    #[inline(always)]
+    fn widen<const N: usize>(isa: impl Isa, stored: [u8; N]) -> [f32; N] {
+        isa.widen_f16(tile(
+            #[inline(always)]
+            |i| u16::from(stored[i]) << 8,
+        ))
+    }
+
+    #[inline(always)]
+    fn round<const N: usize>(_: impl Isa, partial: [f32; N]) -> [u8; N] {
+        tile(
+            #[inline(always)]
+            |i| round_to::<5, 2>(partial[i], 57344.0) as u8,
+        )
+    }
+}
+
+impl Format for F8E4M3 {
+    type Stored = u8;
+    type Partial = f32;
+
+    #[inline(always)]
+    fn widen<const N: usize>(isa: impl Isa, stored: [u8; N]) -> [f32; N] {
+        // With a zero above its exponent, it is an f16 of 1/256 the value, even when denormal. Only
+        // NaN, which is all ones, carries into that bit when incremented, and must have it set.
+        let scaled: [f32; N] = isa.widen_f16(tile(
+            #[inline(always)]
+            |i| {
+                let bits = (stored[i] as i8 as u16) << 7;
+                bits ^ (bits.wrapping_add(0x80) & 0x4000)
+            },
+        ));
+        tile(
+            #[inline(always)]
+            |i| scaled[i] * 256.0,
+        )
+    }
+
+    #[inline(always)]
+    fn round<const N: usize>(_: impl Isa, partial: [f32; N]) -> [u8; N] {
+        tile(
+            #[inline(always)]
+            |i| round_to::<4, 3>(partial[i], 448.0) as u8,
+        )
+    }
+}
+
+/// Rounds to a float of `EXPONENT` and `MANTISSA` bits, which are the low bits of the result, after
+/// clamping the magnitude to `limit`.
+#[inline(always)]
+pub(super) fn round_to<const EXPONENT: u32, const MANTISSA: u32>(value: f32, limit: f32) -> u32 {
+    let dropped = 23 - MANTISSA;
+    let least_normal = f32::from_bits((129 - (1 << (EXPONENT - 1))) << 23);
+    let sign_bit = 1 << (EXPONENT + MANTISSA);
+
+    let magnitude = select(value.abs() < limit, value.abs(), limit);
+    let power = f32::from_bits(magnitude.to_bits() & 0x7f80_0000);
+    let exponent = select(power > least_normal, power, least_normal).to_bits();
+    // Adding a power of two whose last place is the result's makes the hardware round, denormals
+    // included, and leaves the significand in the low bits. Its leading one carries into the exponent.
+    let significand = (magnitude + f32::from_bits(exponent.wrapping_add(dropped << 23))).to_bits();
+    let rounded = significand.wrapping_add(exponent.wrapping_sub(least_normal.to_bits()) >> dropped);
+    let sign = (value.to_bits() >> (31 - EXPONENT - MANTISSA)) & sign_bit;
+    sign | (select(value.is_nan(), u32::MAX, rounded) & (sign_bit - 1))
+}
