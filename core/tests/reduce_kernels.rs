@@ -224,10 +224,12 @@ fn integer_averages_are_exact_around_multiples_of_any_world() {
             for world in [1, 2, 3, 7, 127, 128, 255, 256, 257, 32_767, 32_768, MAX_WORLD - 1, MAX_WORLD] {
                 let divisor = world as i128;
                 let multiples = [<$type>::MIN as i128 / divisor, 0, 1, <$type>::MAX as i128 / divisor];
-                let sums: Vec<_> = multiples.iter().flat_map(|k| (-20..20).map(move |d| (k * divisor + d) as $type)).collect();
+                let around = |k: i128| (-20..20).map(move |d| (k * divisor + d) as $type);
+                let sums: Vec<_> = multiples.into_iter().flat_map(around).collect();
                 let expected: Vec<_> = sums.iter().map(|&sum| (sum as i128 / divisor) as $type).collect();
                 for (set, kernel) in kernels::<$type>(Avg, world) {
-                    let actual = run::<$type>(kernel, sums.len(), &[(cast_slice(&sums), Partial)], Width::Element);
+                    let source = (cast_slice(&sums), Partial);
+                    let actual = run::<$type>(kernel, sums.len(), &[source], Width::Element);
                     assert_same(&actual, &expected, (set, kernel));
                 }
             }

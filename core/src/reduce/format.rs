@@ -6,7 +6,7 @@ use bytemuck::{Pod, must_cast_slice, must_cast_slice_mut};
 
 use super::isa::Isa;
 use super::operator::Number;
-use super::tile::{repeat, tile};
+use super::tile::tile;
 use crate::{F8E4M3, F8E5M2, bf16, f16};
 
 /// A way to store values.
@@ -58,21 +58,15 @@ impl Format for bf16 {
 
     #[inline(always)]
     fn widen<const N: usize>(_: impl Isa, stored: [u16; N]) -> [f32; N] {
-        tile(
-            #[inline(always)]
-            |i| f32::from_bits(u32::from(stored[i]) << 16),
-        )
+        tile!(N, |i| f32::from_bits(u32::from(stored[i]) << 16))
     }
 
     #[inline(always)]
     fn round<const N: usize>(_: impl Isa, partial: [f32; N]) -> [u16; N] {
-        tile(
-            #[inline(always)]
-            |i| {
-                let bits = select(partial[i].is_nan(), u32::MAX, round_upper_half(partial[i]));
-                (bits >> 16) as u16
-            },
-        )
+        tile!(N, |i| {
+            let bits = select(partial[i].is_nan(), u32::MAX, round_upper_half(partial[i]));
+            (bits >> 16) as u16
+        })
     }
 }
 
@@ -93,15 +87,11 @@ impl Format for Bf16Pairs {
         }
         let (pairs, _) = must_cast_slice::<u16, u8>(&stored).as_chunks();
         let mut partial = [0.0; N];
-        repeat(
-            N / 2,
-            #[inline(always)]
-            |i| {
-                let pair = u32::from_le_bytes(pairs[i]);
-                partial[i] = f32::from_bits(pair << 16);
-                partial[N / 2 + i] = f32::from_bits(pair & UPPER_HALF);
-            },
-        );
+        for i in 0..N / 2 {
+            let pair = u32::from_le_bytes(pairs[i]);
+            partial[i] = f32::from_bits(pair << 16);
+            partial[N / 2 + i] = f32::from_bits(pair & UPPER_HALF);
+        }
         partial
     }
 
@@ -112,14 +102,10 @@ impl Format for Bf16Pairs {
         }
         let mut stored = [0; N];
         let (pairs, _) = must_cast_slice_mut::<u16, u8>(&mut stored).as_chunks_mut();
-        repeat(
-            N / 2,
-            #[inline(always)]
-            |i| {
-                let (even, odd) = (round_upper_half(partial[i]), round_upper_half(partial[N / 2 + i]));
-                pairs[i] = ((even >> 16) | (odd & UPPER_HALF)).to_le_bytes();
-            },
-        );
+        for i in 0..N / 2 {
+            let (even, odd) = (round_upper_half(partial[i]), round_upper_half(partial[N / 2 + i]));
+            pairs[i] = ((even >> 16) | (odd & UPPER_HALF)).to_le_bytes();
+        }
         stored
     }
 }
@@ -139,18 +125,12 @@ impl Format for F8E5M2 {
 
     #[inline(always)]
     fn widen<const N: usize>(isa: impl Isa, stored: [u8; N]) -> [f32; N] {
-        isa.widen_f16(tile(
-            #[inline(always)]
-            |i| u16::from(stored[i]) << 8,
-        ))
+        isa.widen_f16(tile!(N, |i| u16::from(stored[i]) << 8))
     }
 
     #[inline(always)]
     fn round<const N: usize>(_: impl Isa, partial: [f32; N]) -> [u8; N] {
-        tile(
-            #[inline(always)]
-            |i| round_to::<5, 2>(partial[i], 57344.0) as u8,
-        )
+        tile!(N, |i| round_to::<5, 2>(partial[i], 57344.0) as u8)
     }
 }
 
@@ -162,25 +142,16 @@ impl Format for F8E4M3 {
     fn widen<const N: usize>(isa: impl Isa, stored: [u8; N]) -> [f32; N] {
         // With a zero above its exponent, it is an f16 of 1/256 the value, even when denormal. Only
         // NaN, which is all ones, carries into that bit when incremented, and must have it set.
-        let scaled: [f32; N] = isa.widen_f16(tile(
-            #[inline(always)]
-            |i| {
-                let bits = (stored[i] as i8 as u16) << 7;
-                bits ^ (bits.wrapping_add(0x80) & 0x4000)
-            },
-        ));
-        tile(
-            #[inline(always)]
-            |i| scaled[i] * 256.0,
-        )
+        let scaled: [f32; N] = isa.widen_f16(tile!(N, |i| {
+            let bits = (stored[i] as i8 as u16) << 7;
+            bits ^ (bits.wrapping_add(0x80) & 0x4000)
+        }));
+        tile!(N, |i| scaled[i] * 256.0)
     }
 
     #[inline(always)]
     fn round<const N: usize>(_: impl Isa, partial: [f32; N]) -> [u8; N] {
-        tile(
-            #[inline(always)]
-            |i| round_to::<4, 3>(partial[i], 448.0) as u8,
-        )
+        tile!(N, |i| round_to::<4, 3>(partial[i], 448.0) as u8)
     }
 }
 

@@ -36,8 +36,9 @@ macro_rules! integers {
             }
             #[inline(always)]
             fn divide<const N: usize>(values: [Self; N], world: u32) -> [Self; N] {
-                tile(#[inline(always)] |i| {
-                    let ($value, $world) = (values[i], world.max(1));
+                let $world = world.max(1);
+                tile!(N, |i| {
+                    let $value = values[i];
                     let quotient = $quotient;
                     quotient as Self
                 })
@@ -51,7 +52,7 @@ macro_rules! integers {
 integers! {
     // SAFETY: the divisor is at least 1, so the quotient is finite and no larger than the value.
     i8 | i16 | u8 | u16 => |value, world| unsafe { (value as f32 / world as f32).to_int_unchecked::<i32>() };
-    // SAFETY: likewise.
+    // SAFETY: the same holds here.
     i32 | u32 => |value, world| unsafe { (value as f64 / world as f64).to_int_unchecked::<Self>() };
     i64 | u64 => |value, world| value / world as Self;
 }
@@ -87,9 +88,9 @@ macro_rules! floats {
                 if world.is_power_of_two() {
                     // The reciprocal is exact, so this gives the same bits several times faster.
                     let reciprocal = 1.0 / world as $type;
-                    tile(#[inline(always)] |i| values[i] * reciprocal)
+                    tile!(N, |i| values[i] * reciprocal)
                 } else {
-                    tile(#[inline(always)] |i| values[i] / world as $type)
+                    tile!(N, |i| values[i] / world as $type)
                 }
             }
         }
@@ -111,7 +112,7 @@ macro_rules! operators {
         impl<T: Pod + $bound> Operator<T> for $name {
             #[inline(always)]
             fn apply<const N: usize>(a: [T; N], b: [T; N], _: u32) -> [T; N] {
-                tile(#[inline(always)] |i| $combine(a[i], b[i]))
+                tile!(N, |i| $combine(a[i], b[i]))
             }
         }
     )*};

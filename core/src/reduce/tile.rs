@@ -1,32 +1,24 @@
 //! A tile: an array of a few values, which the compiler keeps in vector registers.
 //!
-//! Everything that works on a tile is `#[inline(always)]`, closures included, because only code that is
+//! Everything that works on a tile is `#[inline(always)]`, closures too, because only code that is
 //! inlined into a step is compiled for that step's instruction set. It also avoids branches. The bench
 //! shows at once when a change stops a step from vectorising.
 
 use bytemuck::Pod;
 
-/// The tile whose value at each index is `value(index)`.
-#[inline(always)]
-pub(super) fn tile<T: Pod, const N: usize>(value: impl Fn(usize) -> T) -> [T; N] {
-    let mut tile = [T::zeroed(); N];
-    repeat(
-        N,
-        #[inline(always)]
-        |index| tile[index] = value(index),
-    );
-    tile
+/// Like `array::from_fn`, but with no call that might not be inlined.
+macro_rules! tile {
+    ($len:expr, |$index:ident| $value:expr) => {{
+        let mut tile = [bytemuck::Zeroable::zeroed(); $len];
+        let mut $index = 0;
+        while $index < $len {
+            tile[$index] = $value;
+            $index += 1;
+        }
+        tile
+    }};
 }
-
-/// A loop over `0..count` that is cheaper to compile than an iterator.
-#[inline(always)]
-pub(super) fn repeat(count: usize, mut body: impl FnMut(usize)) {
-    let mut index = 0;
-    while index < count {
-        body(index);
-        index += 1;
-    }
-}
+pub(super) use tile;
 
 /// Unlike `read_unaligned`, access through this adds no checks to a debug build's loops.
 #[repr(C, packed)]

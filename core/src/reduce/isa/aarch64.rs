@@ -23,7 +23,12 @@ impl Isa for Neon {
                 narrow = cast(v);
                 // SAFETY: the instruction is part of NEON, and touches only its two registers.
                 unsafe {
-                    asm!("fcvtl {:v}.4s, {:v}.4h", lateout(vreg) wide, in(vreg) narrow, options(pure, nomem, nostack))
+                    asm!(
+                        "fcvtl {:v}.4s, {:v}.4h",
+                        lateout(vreg) wide,
+                        in(vreg) narrow,
+                        options(pure, nomem, nostack),
+                    )
                 };
                 cast(wide)
             },
@@ -40,7 +45,12 @@ impl Isa for Neon {
                 wide = cast(v);
                 // SAFETY: the instruction is part of NEON, and touches only its two registers.
                 unsafe {
-                    asm!("fcvtn {:v}.4h, {:v}.4s", lateout(vreg) narrow, in(vreg) wide, options(pure, nomem, nostack))
+                    asm!(
+                        "fcvtn {:v}.4h, {:v}.4s",
+                        lateout(vreg) narrow,
+                        in(vreg) wide,
+                        options(pure, nomem, nostack),
+                    )
                 };
                 cast(narrow)
             },

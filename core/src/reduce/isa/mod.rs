@@ -12,7 +12,7 @@ use bytemuck::Pod;
 use super::format::Format;
 use super::operator::Operator;
 use super::table::{Entry, Table};
-use super::tile::{repeat, tile};
+use super::tile::tile;
 use crate::{DataType, ReduceOp};
 
 /// Vector instructions that this CPU has, and that the kernels are compiled for.
@@ -127,21 +127,13 @@ fn by_register<A: Pod, B: Pod, const N: usize, const REGISTER: usize>(
     convert: impl Fn([A; REGISTER]) -> [B; REGISTER],
 ) -> [B; N] {
     let mut results = [B::zeroed(); N];
-    repeat(
-        N.div_ceil(REGISTER),
-        #[inline(always)]
-        |register| {
-            let start = register * REGISTER;
-            let converted = convert(tile(
-                #[inline(always)]
-                |i| if i < N { values[start + i] } else { A::zeroed() },
-            ));
-            repeat(
-                N.min(REGISTER),
-                #[inline(always)]
-                |i| results[start + i] = converted[i],
-            );
-        },
-    );
+    for register in 0..N.div_ceil(REGISTER) {
+        let start = register * REGISTER;
+        let converted = convert(tile!(REGISTER, |i| if i < N { values[start + i] } else { A::zeroed() }));
+        #[expect(clippy::manual_memcpy, reason = "a short copy would go through an integer register")]
+        for i in 0..N.min(REGISTER) {
+            results[start + i] = converted[i];
+        }
+    }
     results
 }

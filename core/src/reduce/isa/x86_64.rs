@@ -11,7 +11,9 @@ use crate::reduce::tile::tile;
 
 pub(super) const ALL: [&Compiled; 3] = [&AVX512, &AVX2, &SSE2];
 
-compile_steps!(Avx512, AVX512, "AVX-512", is_x86_feature_detected: "avx512f", "avx512bw", "avx512dq", "avx512vl");
+compile_steps!(
+    Avx512, AVX512, "AVX-512", is_x86_feature_detected: "avx512f", "avx512bw", "avx512dq", "avx512vl"
+);
 compile_steps!(Avx2, AVX2, "AVX2", is_x86_feature_detected: "avx2", "f16c");
 compile_steps!(Sse2, SSE2, "SSE2", is_x86_feature_detected: "sse2");
 
@@ -69,28 +71,22 @@ impl Isa for Avx2 {
 impl Isa for Sse2 {
     #[inline(always)]
     fn widen_f16<const N: usize>(self, stored: [u16; N]) -> [f32; N] {
-        tile(
-            #[inline(always)]
-            |i| {
-                let bits = u32::from(stored[i]) << 16;
-                let shifted = (bits & 0x7fff_0000) >> 3;
-                // A denormal is read as the least normal number plus itself, since arithmetic on
-                // denormals is slow on older CPUs.
-                let normal = shifted.wrapping_add(112 << 23);
-                let denormal = f32::from_bits(normal.wrapping_add(1 << 23)) - f32::from_bits(113 << 23);
-                let finite = select((shifted as i32) < 1 << 23, denormal.to_bits(), normal);
-                let special = select(shifted as i32 >= 31 << 23, 0xff << 23, 0);
-                f32::from_bits(finite | special | bits & 1 << 31)
-            },
-        )
+        tile!(N, |i| {
+            let bits = u32::from(stored[i]) << 16;
+            let shifted = (bits & 0x7fff_0000) >> 3;
+            // A denormal is read as the least normal number plus itself, since arithmetic on
+            // denormals is slow on older CPUs.
+            let normal = shifted.wrapping_add(112 << 23);
+            let denormal = f32::from_bits(normal.wrapping_add(1 << 23)) - f32::from_bits(113 << 23);
+            let finite = select((shifted as i32) < 1 << 23, denormal.to_bits(), normal);
+            let special = select(shifted as i32 >= 31 << 23, 0xff << 23, 0);
+            f32::from_bits(finite | special | bits & 1 << 31)
+        })
     }
 
     #[inline(always)]
     fn round_f16<const N: usize>(self, partial: [f32; N]) -> [u16; N] {
         // The first power of two out of range has the bits of infinity.
-        tile(
-            #[inline(always)]
-            |i| round_to::<5, 10>(partial[i], 65536.0) as u16,
-        )
+        tile!(N, |i| round_to::<5, 10>(partial[i], 65536.0) as u16)
     }
 }
