@@ -9,6 +9,7 @@ use fanfold_core::{Error, Result};
 use fanfold_transports::{Link, LoopLink, ShmLink, TcpLink};
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
+use rustix::io::Errno;
 use tokio::sync::{mpsc, oneshot};
 
 use crate::join::{Connection, Membership, Switchboard};
@@ -58,7 +59,7 @@ async fn supply_links(
             },
             (peer, connection) = switchboard.next() => {
                 let wiring = &wiring;
-                opening.push(async move { (peer, open(rank, peer, connection, wiring).await) });
+                opening.push(async move { (peer, open(rank, peer, connection, wiring).await.map_err(name_limit)) });
             }
             Some((peer, link)) = opening.next() => {
                 let outcome = link.as_ref().map(|_| ()).map_err(Error::clone);
@@ -100,12 +101,23 @@ pub(crate) async fn on_control_thread<T: Send + 'static>(
     work: impl Future<Output = Result<T>> + Send + 'static,
 ) -> Result<T> {
     let (mut done, outcome) = oneshot::channel();
-    fanfold_actors::control::runtime()?.spawn(async move {
+    fanfold_actors::control::runtime().map_err(name_limit)?.spawn(async move {
         tokio::select! {
             outcome = work => drop(done.send(outcome)),
             () = done.closed() => {}
         }
     });
     let panicked = |_| Err(Error::ActorFailed { actor: "joining".into(), cause: "it panicked".into() });
-    outcome.await.unwrap_or_else(panicked)
+    outcome.await.unwrap_or_else(panicked).map_err(name_limit)
+}
+
+/// Almost any step can be the one that runs out of descriptors, and the system's words name no limit.
+fn name_limit(error: Error) -> Error {
+    let exhausted = std::io::Error::from(Errno::MFILE).to_string();
+    match error {
+        Error::System { action, cause } if cause.ends_with(&exhausted) => {
+            Error::system(action, format!("{cause}: raise `ulimit -n`"))
+        }
+        other => other,
+    }
 }

@@ -7,6 +7,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use tokio::net::TcpListener;
 use tokio::task::{AbortHandle, JoinSet};
 use tokio::time::{Instant, sleep_until, timeout};
 
@@ -57,6 +58,10 @@ impl Door {
             limit: world + SPARE_HANDSHAKES,
             paused_until: None,
         }
+    }
+
+    pub fn open_tcp(&mut self, listener: TcpListener) {
+        self.listeners.tcp = Some(listener);
     }
 
     /// Cancel-safe.

@@ -14,10 +14,11 @@ use futures::stream::FuturesUnordered;
 use parking_lot::Mutex;
 use tokio::io::AsyncReadExt;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
+use tokio::sync::{oneshot, watch};
 use tokio::task::AbortHandle;
 
 use super::door::{Arrival, Door};
-use super::handshake::Identity;
+use super::handshake::{ANY_RANK, Identity};
 use super::roster::{Roster, Transport};
 use super::secret::Key;
 use super::settings::Settings;
@@ -25,9 +26,6 @@ use super::socket::{Connection, Listeners};
 
 /// The line of the communicator that a join returns, on every rank.
 pub(super) const FIRST_LINE: u64 = 0;
-
-/// An endpoint has another rank on each line, so its key identifies it, and it always answers as this.
-pub(super) const ANY_RANK: usize = 0;
 
 /// The caller's rank in the line's communicator, and its connection.
 type Call = (usize, Connection);
@@ -48,19 +46,21 @@ pub(crate) struct Endpoint {
     lines: Mutex<HashMap<u64, UnboundedSender<Call>>>,
     next_line: AtomicU64,
     answering: AbortHandle,
+    /// Sent again and again while no call can be accepted, with the reason.
+    pub(super) jams: watch::Sender<String>,
 }
 
 impl Endpoint {
     /// Starts to answer calls, and returns the first line.
     pub(super) fn open(settings: Settings, key: &Key, roster: &Roster, mut listeners: Listeners) -> Line {
         let (rank, world) = (settings.rank, roster.world());
-        let is_used = |transport| (0..world).any(|p| p != rank && roster.transport(rank, p) == transport);
-        listeners.shm.take_if(|_| !is_used(Transport::Shm));
-        listeners.tcp.take_if(|_| !is_used(Transport::Tcp));
+        listeners
+            .shm
+            .take_if(|_| !(0..world).any(|p| p != rank && roster.transport(rank, p) == Transport::Shm));
         let id = roster.member(rank).id;
         let door = Door::new(listeners, Identity::new(key.for_member(id), ANY_RANK).into(), world);
         // No call may be answered before the first line exists.
-        let (introduce, introduced) = tokio::sync::oneshot::channel();
+        let (introduce, introduced) = oneshot::channel();
         let answering = tokio::spawn(async move {
             if let Ok(endpoint) = introduced.await {
                 answer(door, endpoint).await;
@@ -76,6 +76,7 @@ impl Endpoint {
             lines: Mutex::default(),
             next_line: AtomicU64::new(FIRST_LINE),
             answering: answering.abort_handle(),
+            jams: watch::Sender::default(),
         });
         let line = endpoint.reserve();
         let _ = introduce.send(Arc::downgrade(&endpoint));
@@ -126,7 +127,10 @@ async fn answer(mut door: Door, endpoint: Weak<Endpoint>) {
                     io::Result::Ok((connection.stream().read_u64_le().await?, (rank, connection)))
                 }),
                 Arrival::Refused { .. } => {}
-                Arrival::Jammed(cause) => tracing::warn!(%cause, "cannot accept a link"),
+                Arrival::Jammed(cause) => {
+                    tracing::warn!(%cause, "cannot accept a link");
+                    endpoint.upgrade().inspect(|endpoint| drop(endpoint.jams.send_replace(cause.to_string())));
+                }
             },
             Some(asked) = admitted.next() => {
                 if let (Ok((number, call)), Some(endpoint)) = (asked, endpoint.upgrade())

@@ -26,6 +26,9 @@ pub(super) const VERSION: u32 = 1;
 /// The line ending makes a line-based server on a mistaken port answer at once.
 const MAGIC: [u8; 8] = *b"FANFOLD\n";
 
+/// What a rank's listeners answer as, once it has joined: it has another rank in each communicator.
+pub(super) const ANY_RANK: usize = u32::MAX as usize;
+
 const CALLER: &[u8] = b"caller";
 const LISTENER: &[u8] = b"listener";
 
@@ -40,6 +43,9 @@ pub(super) enum Refusal {
     WrongSecret,
     #[error("the other end holds the secret, but is or wanted another rank")]
     WrongRank,
+    /// A port that is fixed may serve a rendezvous first and links later.
+    #[error("another Fanfold job, or another stage of this one, has that port")]
+    PortReused,
     /// The other end has proved the secret.
     #[error("rank {rank} speaks protocol version {theirs}")]
     Version { rank: usize, theirs: u32 },
@@ -97,6 +103,9 @@ impl Identity {
     pub async fn call(&self, stream: &mut dyn Stream, peer: usize) -> Result<(), Refusal> {
         let ours = self.greet(stream, peer).await?;
         let theirs = Greeting::read(stream).await?;
+        if (theirs.sender() == ANY_RANK) != (peer == ANY_RANK) {
+            return Err(Refusal::PortReused);
+        }
         stream.write_all(&self.key.prove(&statement(CALLER, &ours, &theirs))).await?;
         let mut proof = [0; PROOF_BYTES];
         stream.read_exact(&mut proof).await?;

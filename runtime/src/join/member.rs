@@ -1,14 +1,15 @@
 //! What a rank tells the others about itself: where it runs and how to reach it.
 
 use std::hash::BuildHasher;
-use std::net::{IpAddr, SocketAddr};
 use std::os::unix::fs::MetadataExt;
 use std::sync::OnceLock;
 
+use fanfold_core::memory::sealed_file;
 use fanfold_core::{Error, Result};
 use rustix::thread::{CpuSet, sched_getaffinity};
 use serde::{Deserialize, Serialize};
 
+use super::contact::Contact;
 use super::secret::random;
 use super::settings::Allowed;
 use super::socket::{self, Listeners};
@@ -17,27 +18,37 @@ use super::socket::{self, Listeners};
 pub(crate) struct Member {
     /// Random, and new at each join. It names the rank's Unix socket and keys the calls to it.
     pub id: u128,
-    /// Whether it listens on that Unix socket.
-    pub shm: bool,
-    pub tcp: Option<SocketAddr>,
+    /// Why it does not listen on that Unix socket, as in "rank 1 does not allow shm".
+    pub without_shm: Option<String>,
+    pub allows_tcp: bool,
+    /// Set once the roster has shown that TCP is needed.
+    pub(super) contact: Option<Contact>,
     pub(super) place: Place,
 }
 
 impl Member {
-    /// Opens a listener for each allowed transport, the TCP one on a free port of `ip`.
-    pub(super) fn open(allowed: Allowed, ip: IpAddr) -> Result<(Listeners, Self)> {
+    /// Describes this process, and listens on its Unix socket if it can share memory.
+    pub(super) fn open(allowed: Allowed) -> Result<(Listeners, Self)> {
         let id = u128::from_le_bytes(random()?);
-        let shm = allowed.shm.then(|| socket::listen_unix(id)).transpose();
+        let without_shm = match allowed.shm.then(|| sealed_file("fanfold-probe", 0).map(drop)) {
+            None => Some("does not allow shm".into()),
+            Some(Ok(())) => None,
+            Some(Err(cause)) => {
+                tracing::warn!(%cause, "memfd_create is refused, so this rank cannot use shared memory");
+                Some(format!("cannot share memory, since memfd_create fails with: {cause}"))
+            }
+        };
+        // If this fails for want of a descriptor, so does what follows, and that is reported.
+        let place = Place::here()?;
+        let shm = without_shm.is_none().then(|| socket::listen_unix(id)).transpose();
         let shm = shm.map_err(|cause| Error::system("listen on a Unix socket", cause))?;
-        let failed = |cause| Error::system(format!("listen on {ip}"), cause);
-        let tcp = allowed.tcp.then(|| socket::listen_tcp((ip, 0).into())).transpose().map_err(failed)?;
-        let address = tcp.as_ref().map(|listener| listener.local_addr()).transpose().map_err(failed)?;
-        Ok((Listeners { shm, tcp }, Self { id, shm: allowed.shm, tcp: address, place: Place::here()? }))
+        let member = Self { id, without_shm, allows_tcp: allowed.tcp, contact: None, place };
+        Ok((Listeners { shm, tcp: None }, member))
     }
 
     /// Ranks for which this is equal, and not `None`, use shared memory together.
     pub fn memory_domain(&self) -> Option<(u128, u64)> {
-        self.shm.then_some((self.place.kernel, self.place.network))
+        self.without_shm.is_none().then_some((self.place.kernel, self.place.network))
     }
 }
 
@@ -56,6 +67,11 @@ pub(super) struct Place {
 }
 
 impl Place {
+    /// Whether the two can reach each other on loopback.
+    pub fn shares_network(&self, other: &Self) -> bool {
+        (self.kernel, self.network) == (other.kernel, other.network)
+    }
+
     fn here() -> Result<Self> {
         static DRAWN: OnceLock<u128> = OnceLock::new();
         let drawn = u128::from_le_bytes(random()?);

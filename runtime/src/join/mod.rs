@@ -1,12 +1,14 @@
 //! From settings to authenticated connections between ranks.
 //!
-//! Each rank opens its listeners and describes itself as a [`Member`]. A rendezvous, whose only job
+//! Each rank describes itself as a [`Member`]. A rendezvous, whose only job
 //! is to give every rank the same list of members, yields the [`Roster`]. From then on the
 //! [`Endpoint`] answers calls, and each communicator's [`Switchboard`] connects pairs of ranks on
 //! demand. All of it needs a tokio runtime that outlives
 //! the communicator: the control thread's.
 
 mod address;
+mod contact;
+mod dial;
 mod door;
 mod endpoint;
 mod handshake;
@@ -21,12 +23,13 @@ mod switchboard;
 #[cfg(test)]
 mod tests;
 
-use std::net::Ipv4Addr;
+use std::fmt;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use fanfold_core::{Error, Result};
 
+use self::contact::{Callers, Contact};
 use self::endpoint::FIRST_LINE;
 pub(crate) use self::endpoint::{Endpoint, Line};
 pub(crate) use self::member::Member;
@@ -38,15 +41,25 @@ use self::socket::Listeners;
 pub(crate) use self::switchboard::Switchboard;
 
 /// The settings by which a process joins its job. Those not given come from the environment.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Default)]
 #[must_use = "a builder does nothing until it connects"]
 pub struct Builder {
     rank: Option<usize>,
     world_size: Option<usize>,
     rendezvous: Option<String>,
     secret: Option<Secret>,
+    port: Option<u16>,
+    advertise: Option<String>,
     transports: Option<String>,
     timeout: Option<Duration>,
+}
+
+impl fmt::Debug for Builder {
+    /// Leaves out the secret, and the rendezvous, which may hold a password.
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut debug = f.debug_struct("Builder");
+        debug.field("rank", &self.rank).field("world_size", &self.world_size).finish_non_exhaustive()
+    }
 }
 
 impl Builder {
@@ -60,8 +73,8 @@ impl Builder {
         Self { world_size: Some(world_size), ..self }
     }
 
-    /// Where the ranks meet: `tcp://host:port`, on which rank 0 listens. Otherwise
-    /// `FANFOLD_RENDEZVOUS`.
+    /// Where the ranks meet: `tcp://host:port`, on which rank 0 listens, `file:///folder` or
+    /// `redis://host:port/job`. Otherwise `FANFOLD_RENDEZVOUS`. A launcher's ranks on one host need none.
     pub fn rendezvous(self, address: impl Into<String>) -> Self {
         Self { rendezvous: Some(address.into()), ..self }
     }
@@ -71,6 +84,17 @@ impl Builder {
     /// user's config folder that is made on first use.
     pub fn secret(self, secret: impl AsRef<[u8]>) -> Self {
         Self { secret: Some(Secret::from(secret.as_ref().to_vec())), ..self }
+    }
+
+    /// The one TCP port that this rank listens on, if it needs any. Otherwise `FANFOLD_PORT`, or a free one.
+    pub fn port(self, port: u16) -> Self {
+        Self { port: Some(port), ..self }
+    }
+
+    /// The `host` or `host:port` at which other hosts are to call this rank. Otherwise
+    /// `FANFOLD_ADVERTISE`, or they try each of this host's addresses.
+    pub fn advertise(self, address: impl Into<String>) -> Self {
+        Self { advertise: Some(address.into()), ..self }
     }
 
     /// The transports that this rank may use, such as `"shm,tcp"`. Otherwise `FANFOLD_TRANSPORTS`,
@@ -95,9 +119,8 @@ impl Builder {
             return Ok(self.join_local_in(1, &environment)?.remove(0));
         };
         let key = Key::load(self.secret, environment, settings.timeout).await?;
-        let (listeners, members) = rendezvous::meet(rendezvous, &settings, &key).await?;
-        let roster = Arc::new(Roster::new(members)?);
-        Ok(Membership::first(settings, &key, roster, listeners))
+        let (listeners, roster) = rendezvous::meet(rendezvous, &settings, &key).await?;
+        Ok(Membership::first(settings, &key, Arc::new(roster), listeners))
     }
 
     /// Makes every rank of a world in this process, under a secret that never leaves it.
@@ -109,15 +132,19 @@ impl Builder {
         settings::check_world("world size", world)?;
         let timeout = settings::timeout(self)?;
         let allowed = Allowed::resolve(self, environment)?;
-        let needed = Allowed { shm: world > 1 && allowed.shm, tcp: world > 1 && allowed.tcp && !allowed.shm };
-        let (listeners, members): (Vec<_>, Vec<_>) =
-            (0..world).map(|_| Member::open(needed, Ipv4Addr::LOCALHOST.into())).collect::<Result<_>>()?;
-        let roster = Arc::new(Roster::new(members)?);
-        let key = Key::random()?;
-        let seat = |(rank, listeners)| {
-            let settings = Settings { rank, world, local_rank: None, rendezvous: None, allowed, timeout };
-            Membership::first(settings, &key, roster.clone(), listeners)
-        };
+        let needed = Allowed { shm: world > 1 && allowed.shm, ..allowed };
+        let settings = |rank| Settings::local(rank, world, allowed, timeout);
+        let (mut listeners, members): (Vec<_>, Vec<_>) =
+            (0..world).map(|_| Member::open(needed)).collect::<Result<_>>()?;
+        let mut roster = Roster::new(members)?;
+        if roster.needs_tcp() {
+            let open = |(rank, listeners): (usize, &mut Listeners)| {
+                Contact::open_in(listeners, &settings(rank), Callers::Local)
+            };
+            roster.set_contacts(listeners.iter_mut().enumerate().map(open).collect::<Result<_>>()?);
+        }
+        let (roster, key) = (Arc::new(roster), Key::random()?);
+        let seat = |(rank, listeners)| Membership::first(settings(rank), &key, roster.clone(), listeners);
         Ok(listeners.into_iter().enumerate().map(seat).collect())
     }
 }

@@ -4,6 +4,7 @@ use std::collections::{HashMap, HashSet};
 
 use fanfold_core::{Error, Result};
 
+use super::contact::Contact;
 use super::member::Member;
 
 /// How two ranks exchange bytes.
@@ -23,7 +24,7 @@ impl Roster {
     pub(super) fn new(members: Vec<Member>) -> Result<Self> {
         let roster = Self { members };
         // One rank without TCP settles it: if it shares memory with all the others, they all do.
-        if let Some(rank) = roster.members.iter().position(|member| member.tcp.is_none()) {
+        if let Some(rank) = roster.members.iter().position(|member| !member.allows_tcp) {
             for peer in (0..roster.world()).filter(|&peer| peer != rank) {
                 if let Some(obstacle) = roster.obstacle_to_shm(rank, peer) {
                     let problem = format!(
@@ -35,6 +36,20 @@ impl Roster {
             }
         }
         Ok(roster)
+    }
+
+    /// Whether some pair uses TCP. Every rank is then in such a pair.
+    pub(super) fn needs_tcp(&self) -> bool {
+        (1..self.world()).any(|rank| self.transport(0, rank) == Transport::Tcp)
+    }
+
+    /// `contacts` is in rank order.
+    pub(super) fn set_contacts(&mut self, contacts: Vec<Contact>) {
+        self.members.iter_mut().zip(contacts).for_each(|(member, contact)| member.contact = Some(contact));
+    }
+
+    pub(super) fn shares_network(&self, a: usize, b: usize) -> bool {
+        self.members[a].place.shares_network(&self.members[b].place)
     }
 
     pub fn world(&self) -> usize {
@@ -54,12 +69,14 @@ impl Roster {
 
     /// Why two ranks do not use shared memory, if they do not.
     pub(super) fn obstacle_to_shm(&self, a: usize, b: usize) -> Option<String> {
+        let without_shm =
+            |rank: usize| Some(format!("rank {rank} {}", self.members[rank].without_shm.as_ref()?));
         if self.transport(a, b) == Transport::Shm {
             None
         } else if self.members[a].place.kernel != self.members[b].place.kernel {
             Some("they are on different hosts".into())
-        } else if let Some(rank) = [a, b].into_iter().find(|&rank| !self.members[rank].shm) {
-            Some(format!("rank {rank} does not allow shm"))
+        } else if let Some(why) = [a, b].into_iter().find_map(without_shm) {
+            Some(why)
         } else {
             Some("they are in different network namespaces".into())
         }

@@ -39,18 +39,12 @@ impl From<Vec<u8>> for Secret {
     }
 }
 
-impl std::fmt::Debug for Secret {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str("<hidden>")
-    }
-}
-
 /// Makes and checks proofs that one holds the secret.
 #[derive(Clone)]
 pub(super) struct Key {
     hmac: hmac::Key,
     /// Whether it is the key file made on first use, which differs from one home folder to the next.
-    pub is_per_home: bool,
+    is_per_home: bool,
 }
 
 impl Key {
@@ -104,6 +98,11 @@ impl Key {
             [] => Err(invalid(name, "the secret is empty: give every rank the same long random one")),
             secret => Ok(Self::new(secret)),
         }
+    }
+
+    /// What to add to a message that says that secrets may differ.
+    pub fn caveat(&self) -> &'static str {
+        if self.is_per_home { " (a key file made on first use differs between home folders)" } else { "" }
     }
 
     /// A key that is good for calls to one member only, and so for one join.

@@ -3,17 +3,20 @@
 use std::collections::HashMap;
 use std::ffi::{OsStr, OsString};
 use std::fmt::Display;
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use fanfold_core::{Error, MAX_WORLD, Result};
 
 use super::Builder;
-use super::address::Rendezvous;
+use super::address::{self, Host, Rendezvous};
 use super::launcher::Launcher;
 
 const RANK: &str = "FANFOLD_RANK";
 const WORLD_SIZE: &str = "FANFOLD_WORLD_SIZE";
 const RENDEZVOUS: &str = "FANFOLD_RENDEZVOUS";
+pub(super) const PORT: &str = "FANFOLD_PORT";
+const ADVERTISE: &str = "FANFOLD_ADVERTISE";
 const TRANSPORTS: &str = "FANFOLD_TRANSPORTS";
 
 /// Long enough for a scheduler to start the last rank, or for a rank to save a checkpoint.
@@ -36,6 +39,11 @@ impl Environment {
 
     pub fn raw(&self, name: &str) -> Option<&OsStr> {
         self.0.get(OsStr::new(name)).map(OsString::as_os_str)
+    }
+
+    /// Whether the variable is set to `number`.
+    pub fn is(&self, name: &str, number: usize) -> bool {
+        matches!(self.number(&[Some(name)]), Ok(Some((_, value))) if value == number)
     }
 
     /// The builder's value or else the variable's, with the name that an error should blame.
@@ -97,11 +105,33 @@ pub(super) struct Settings {
     pub local_rank: Option<usize>,
     /// `None` in a world of one, which has nobody to meet.
     pub rendezvous: Option<Rendezvous>,
+    /// What the launcher tells this job from others by, or nothing.
+    pub job: String,
+    /// The rank listens on the first of these that is free, or else on any port.
+    pub ports: Option<RangeInclusive<u16>>,
+    /// The one address to announce, and its port if that is not the one listened on.
+    pub advertise: Option<(Host, Option<u16>)>,
     pub allowed: Allowed,
     pub timeout: Duration,
 }
 
 impl Settings {
+    /// For a rank of a world that is made in one process.
+    pub fn local(rank: usize, world: usize, allowed: Allowed, timeout: Duration) -> Self {
+        let job = String::new();
+        Self {
+            rank,
+            world,
+            local_rank: None,
+            rendezvous: None,
+            job,
+            ports: None,
+            advertise: None,
+            allowed,
+            timeout,
+        }
+    }
+
     pub fn resolve(builder: &Builder, environment: &Environment) -> Result<Self> {
         let launcher = Launcher::detect(environment);
         let rank = match builder.rank {
@@ -144,21 +174,49 @@ impl Settings {
         if rank >= world {
             return Err(Error::RankOutsideWorld { rank, world });
         }
+        let launchers = || Launcher::agreeing(environment, rank, world);
+        let rendezvous = rendezvous.or_else(|| launchers().find_map(|by| by.rendezvous(environment, world)));
         if world > 1 && rendezvous.is_none() {
             let problem = format!(
-                "not set, but this is rank {rank} of {world}: set it on every rank to tcp://HOST:PORT, \
-                 a free port on rank 0's host"
+                "not set, but this is rank {rank} of {world}, and no launcher says that all are on this \
+                 host: set it on every rank to tcp://HOST:PORT, a free port on rank 0's host, or to \
+                 file:///FOLDER or redis://HOST:PORT/JOB"
             );
             return Err(invalid(RENDEZVOUS, problem));
         }
+        let ports = environment.text(&builder.port.map(|port| port.to_string()), "port", PORT);
+        let advertise = environment.text(&builder.advertise, "advertise", ADVERTISE);
         Ok(Self {
             rank,
             world,
             local_rank: local_rank.map(|(_, local_rank)| local_rank),
             rendezvous: rendezvous.filter(|_| world > 1),
+            job: launchers().find_map(|launcher| launcher.job(environment)).unwrap_or_default(),
+            ports: parse(ports, address::ports, "PORT or FIRST-LAST")?,
+            advertise: parse(advertise, host_to_advertise, "HOST or HOST:PORT")?,
             allowed: Allowed::resolve(builder, environment)?,
             timeout: timeout(builder)?,
         })
+    }
+}
+
+/// Parses a setting, if it was given, along with the name to blame.
+fn parse<T>(
+    setting: Option<(&str, String)>,
+    parse: fn(&str) -> Result<T, &'static str>,
+    forms: &str,
+) -> Result<Option<T>> {
+    let Some((name, text)) = setting else { return Ok(None) };
+    parse(text.trim())
+        .map(Some)
+        .map_err(|problem| invalid(name, format!("{text:?} {problem}: write {forms}")))
+}
+
+/// Kubernetes gives a pod's IPv6 address without brackets.
+fn host_to_advertise(text: &str) -> Result<(Host, Option<u16>), &'static str> {
+    match text.parse::<std::net::Ipv6Addr>() {
+        Ok(ip) => address::host_and_any_port(&format!("[{ip}]")),
+        Err(_) => address::host_and_any_port(text),
     }
 }
 

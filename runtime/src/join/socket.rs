@@ -1,7 +1,7 @@
 //! Listening and dialling, over TCP and abstract Unix sockets.
 
 use std::io;
-use std::net::SocketAddr;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::AsFd;
 use std::task::{Context, Poll};
 use std::time::Duration;
@@ -26,6 +26,12 @@ pub(crate) enum Connection {
 }
 
 impl Connection {
+    /// This end's address, if it has one.
+    pub(super) fn local_ip(&self) -> Option<IpAddr> {
+        let Self::Tcp(stream) = self else { return None };
+        Some(stream.local_addr().ok()?.ip().to_canonical())
+    }
+
     pub(super) fn stream(&mut self) -> &mut dyn Stream {
         match self {
             Self::Shm(stream) => stream,
@@ -70,8 +76,19 @@ fn tcp_socket(address: SocketAddr) -> io::Result<TcpSocket> {
 
 pub(super) fn listen_tcp(address: SocketAddr) -> io::Result<TcpListener> {
     let socket = tcp_socket(address)?;
+    if address.is_ipv6() {
+        socket2::SockRef::from(&socket).set_only_v6(false)?;
+    }
     socket.bind(address)?;
     socket.listen(BACKLOG)
+}
+
+/// Listens on every address, of both families if the kernel has both.
+pub(super) fn listen_everywhere(port: u16) -> io::Result<TcpListener> {
+    listen_tcp((Ipv6Addr::UNSPECIFIED, port).into()).or_else(|cause| match cause.kind() {
+        io::ErrorKind::AddrInUse => Err(cause),
+        _ => listen_tcp((Ipv4Addr::UNSPECIFIED, port).into()),
+    })
 }
 
 pub(super) async fn dial_tcp(address: SocketAddr) -> io::Result<TcpStream> {

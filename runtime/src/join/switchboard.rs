@@ -6,25 +6,21 @@
 //! without that byte, while the pair has no connection, always means that the peer is gone.
 
 use std::collections::HashMap;
-use std::io;
 use std::sync::Arc;
 
 use fanfold_core::{Error, Result};
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
-use rustix::io::Errno;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
-use super::endpoint::{ANY_RANK, Endpoint, Line};
-use super::handshake::{Identity, Refusal};
+use super::dial::{call_any, call_local};
+use super::endpoint::{Endpoint, Line};
+use super::handshake::{ANY_RANK, Identity};
 use super::roster::{Roster, Transport};
-use super::socket::{self, Connection};
+use super::socket::Connection;
 
 const TAKEN: u8 = 1;
-
-/// A live peer drops a handshake that is slow or crowded out, but an exited one refuses the next call.
-const DIAL_ATTEMPTS: usize = 4;
 
 type Outcome = (usize, Result<Connection>);
 
@@ -110,7 +106,7 @@ impl Pairs {
             _ => {
                 // The send buffer is all but empty, so this never waits for the peer.
                 let sent = connection.stream().write_u8(TAKEN).await;
-                self.settle(peer, sent.map(|()| connection).map_err(|cause| failure(peer, cause.into())));
+                self.settle(peer, sent.map(|()| connection).map_err(|_| hung_up(peer)));
             }
         }
     }
@@ -139,41 +135,40 @@ struct Dialler {
 impl Dialler {
     async fn call(&self, peer: usize) -> Outcome {
         let timeout = self.endpoint.settings.timeout;
-        let outcome = match tokio::time::timeout(timeout, self.dial(peer)).await {
-            Ok(outcome) => outcome.map_err(|why| failure(peer, why)),
-            Err(_) => Err(Error::peer_gone(peer, format!("it did not answer within {timeout:?}"))),
+        let mut jams = self.endpoint.jams.subscribe();
+        let outcome = tokio::select! {
+            biased;
+            outcome = self.dial(peer) => outcome,
+            // The peer may be holding this call until its own is taken.
+            _ = jams.changed() => Err(Error::system(format!("accept the link from rank {peer}"), &*jams.borrow())),
+            () = tokio::time::sleep(timeout) => {
+                Err(Error::peer_gone(peer, format!("it did not answer within {timeout:?}")))
+            }
         };
         (peer, outcome)
     }
 
-    async fn dial(&self, peer: usize) -> Result<Connection, Refusal> {
+    async fn dial(&self, peer: usize) -> Result<Connection> {
         let member = self.roster.member(peer);
         let identity = Identity::new(self.endpoint.key.for_member(member.id), self.rank);
-        let mut attempts = 0;
-        loop {
-            let mut connection = match (self.roster.transport(self.rank, peer), member.tcp) {
-                (Transport::Tcp, Some(address)) => Connection::Tcp(socket::dial_tcp(address).await?),
-                _ => Connection::Shm(socket::dial_unix(member.id).await?),
-            };
-            attempts += 1;
-            match identity.call(connection.stream(), ANY_RANK).await {
-                Err(Refusal::Io(_)) if attempts < DIAL_ATTEMPTS => continue,
-                outcome => outcome?,
+        let called = match (self.roster.transport(self.rank, peer), &member.contact) {
+            (Transport::Tcp, Some(contact)) if self.roster.shares_network(self.rank, peer) => {
+                call_any(&[contact.loopback().into()], &identity, ANY_RANK).await
             }
-            connection.stream().write_u64_le(self.lines[peer]).await?;
-            connection.stream().read_u8().await?;
-            return Ok(connection);
-        }
+            (Transport::Tcp, Some(contact)) => call_any(&contact.addresses, &identity, ANY_RANK).await,
+            _ => call_local(member.id, &identity, ANY_RANK).await,
+        };
+        let mut connection = called.map_err(|refusals| match refusals.shortage() {
+            Some(cause) => Error::system(format!("connect to rank {peer}"), cause),
+            None => Error::peer_gone(peer, format!("rank {} could not connect to it: {refusals}", self.rank)),
+        })?;
+        let stream = connection.stream();
+        stream.write_u64_le(self.lines[peer]).await.map_err(|_| hung_up(peer))?;
+        stream.read_u8().await.map_err(|_| hung_up(peer))?;
+        Ok(connection)
     }
 }
 
-fn failure(peer: usize, why: Refusal) -> Error {
-    let Refusal::Io(cause) = why else { return Error::peer_gone(peer, "another program now has its port") };
-    match Errno::from_io_error(&cause) {
-        Some(Errno::MFILE | Errno::NFILE | Errno::NOMEM | Errno::NOBUFS | Errno::ADDRNOTAVAIL) => {
-            Error::system(format!("connect to rank {peer}"), cause)
-        }
-        _ if cause.kind() == io::ErrorKind::UnexpectedEof => Error::peer_gone(peer, "it hung up"),
-        _ => Error::peer_gone(peer, format!("connecting to it failed: {cause}")),
-    }
+fn hung_up(peer: usize) -> Error {
+    Error::peer_gone(peer, "it hung up")
 }

@@ -1,108 +1,175 @@
-//! A `tcp://` rendezvous, as rank 0 sees it.
+//! A rendezvous, as rank 0 sees it.
 //!
-//! No guest hears the verdict before the port has closed. So a rank that goes straight on to another
-//! join at the same address cannot land in this one.
+//! No guest hears the verdict before the host has stopped listening. So a rank that goes straight on to
+//! another join at the same address cannot land in this one.
 
 use std::io;
-use std::net::SocketAddr;
+use std::net::Ipv4Addr;
+use std::pin::pin;
 use std::sync::Arc;
-use std::time::Duration;
 
-use fanfold_core::{Error, MAX_WORLD, Result};
+use fanfold_core::{Error, Result};
+use futures::StreamExt;
+use futures::future::{join_all, try_join_all};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpListener;
 use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
-use tokio::time::{Instant, sleep_until, timeout, timeout_at};
+use tokio::time::{Instant, sleep_until, timeout};
 
+use super::board::Board;
+use super::gathering::{Gathering, Report};
 use super::{
-    GRACE, Introduction, MAX_INTRODUCTION_BYTES, Verdict, frame, guest, left_during_join, read_frame,
+    Contacts, GRACE, Introduction, MAX_INTRODUCTION_BYTES, callers, frame, guest, left_during_join,
+    local_name, read_frame, write_frame,
 };
-use crate::join::address::HostPort;
+use crate::join::address::{Host, HostPort, Rendezvous};
+use crate::join::contact::Contact;
 use crate::join::door::{Arrival, Door};
 use crate::join::handshake::{Identity, Refusal, version_error};
 use crate::join::member::Member;
+use crate::join::roster::Roster;
+use crate::join::secret::{Key, random};
 use crate::join::settings::Settings;
 use crate::join::socket::{self, Connection, Listeners};
 
-/// How long a failed join stays open, so that ranks between retries hear why rather than time out.
-const LINGER: Duration = guest::LONGEST_PAUSE.saturating_mul(3);
-
-/// More runs of missing ranks than this would bury the rest of the message.
-const MAX_RUNS_LISTED: usize = 16;
+/// A guest that has introduced itself and heard the verdict.
+struct Guest {
+    rank: usize,
+    id: u128,
+    connection: Connection,
+}
 
 pub(super) async fn meet(
-    at: &HostPort,
+    at: &Rendezvous,
     settings: &Settings,
-    identity: Identity,
+    key: &Key,
+    (mut listeners, member): (Listeners, Member),
     deadline: Instant,
-) -> Result<(Listeners, Vec<Member>)> {
-    let listener = listen(at, &identity, deadline).await?;
-    let address = listener.local_addr().map_err(|cause| Error::system(format!("listen at {at}"), cause))?;
-    let (listeners, member) = Member::open(settings.allowed, address.ip())?;
-    let mut door = Door::new(Listeners { shm: None, tcp: Some(listener) }, identity.into(), settings.world);
+) -> Result<(Listeners, Roster)> {
+    let board = Board::of(at, settings, key);
+    let (name, key) = match board {
+        Some(_) => random().map(u128::from_le_bytes).map(|id| (id, key.for_member(id)))?,
+        None => (local_name(at), key.clone()),
+    };
+    let identity = Identity::new(key, 0);
+    let mut door = match listen(at, name, settings) {
+        Ok(listeners) => Door::new(listeners, identity.into(), settings.world),
+        Err(cause) => {
+            return Err(explain(cause, at, &identity, Introduction { world: settings.world, member }).await);
+        }
+    };
     let mut gathering = Gathering::new(settings, member, deadline);
+    let mut news =
+        pin!(futures::stream::iter(board.as_ref().map(|board| board.tend(name, settings))).flatten().fuse());
 
     // Each guest reports at most twice.
     let (reports, mut reported) = mpsc::unbounded_channel();
     let (announce, announced) = watch::channel(None);
-    let mut guests = JoinSet::new();
+    let mut attending = JoinSet::new();
     while !gathering.is_over() {
         tokio::select! {
             arrival = door.next() => match arrival {
                 Arrival::Admitted { rank, connection } => {
-                    guests.spawn(attend(rank, connection, reports.clone(), announced.clone()));
+                    attending.spawn(attend(rank, connection, reports.clone(), announced.clone()));
                 }
                 Arrival::Refused { from, why } => gathering.refuse(from, why),
                 Arrival::Jammed(cause) => gathering.fail(Error::system(
-                    format!("accept {} ranks on rank 0, at one descriptor each (see ulimit -n)", settings.world),
+                    format!("accept {} ranks on rank 0, at one descriptor each", settings.world),
                     cause,
                 )),
             },
             Some((rank, report)) = reported.recv() => gathering.record(rank, report),
+            Some(news) = news.next() => match news {
+                Ok(listener) => door.open_tcp(listener),
+                Err(error) => gathering.fail(error),
+            },
             () = sleep_until(gathering.deadline) => break,
         }
     }
     drop(door);
+    if let Some(board) = &board {
+        board.clear().await;
+    }
 
-    let verdict = gathering.verdict(address);
+    let verdict = gathering.verdict(at);
     let message = frame(&verdict).map_err(|cause| Error::system("encode the roster", cause))?;
     announce.send_replace(Some(Arc::new(message)));
-    let patience = if verdict.is_ok() { settings.timeout } else { GRACE };
-    let _ = timeout(patience, async { while guests.join_next().await.is_some() {} }).await;
-    Ok((listeners, verdict?))
-}
-
-/// Listens on the first of the host's addresses that this machine has.
-async fn listen(at: &HostPort, identity: &Identity, deadline: Instant) -> Result<TcpListener> {
-    let cannot = |problem| Error::Join { problem: format!("rank 0 cannot listen at {at}: {problem}") };
-    let addresses = timeout_at(deadline, at.resolve()).await.unwrap_or_else(|elapsed| Err(elapsed.into()));
-    let addresses = addresses.map_err(|cause| cannot(format!("{cause}: check the host's name")))?;
-    let mut obstacle = io::Error::from(io::ErrorKind::AddrNotAvailable);
-    for address in addresses {
-        match socket::listen_tcp(address) {
-            Ok(listener) => return Ok(listener),
-            Err(cause) if cause.kind() == io::ErrorKind::AddrInUse => {
-                // A handshake finds out who has the port, and tells another rank 0 of this one.
-                return Err(match timeout(GRACE, guest::visit(&[address], identity)).await {
-                    Ok(Ok(_)) => Error::DuplicateRank { rank: 0 },
-                    Ok(Err(Refusal::Version { rank, theirs })) => version_error(rank, theirs),
-                    Ok(Err(Refusal::WrongSecret)) => cannot(
-                        "the port is in use by a Fanfold job with another secret: use a free one".into(),
-                    ),
-                    _ => cannot("the port is in use by another program: use a free one".into()),
-                });
-            }
-            Err(cause) => obstacle = cause,
+    let mut guests = Vec::new();
+    let tell_all = async {
+        while let Some(told) = attending.join_next().await {
+            guests.extend(told.ok().flatten());
         }
+    };
+    let _ = timeout(if verdict.is_ok() { settings.timeout } else { GRACE }, tell_all).await;
+
+    let (members, own_ip) = verdict?;
+    guests.retain(|guest| members.get(guest.rank).is_some_and(|member| member.id == guest.id));
+    let mut roster = Roster::new(members)?;
+    if roster.needs_tcp() {
+        let own = Contact::open_in(&mut listeners, settings, callers(&roster, own_ip));
+        roster.set_contacts(exchange_contacts(own, guests, settings).await?);
     }
-    Err(cannot(format!("{obstacle}: give an address of rank 0's own host, and a port that it may use")))
+    Ok((listeners, roster))
 }
 
-enum Report {
-    Introduced(Introduction),
-    OutOfTime,
-    Left(io::Error),
+/// `name` is that of the Unix socket.
+fn listen(at: &Rendezvous, name: u128, settings: &Settings) -> io::Result<Listeners> {
+    let local = || socket::listen_unix(name).map(Some);
+    Ok(match at {
+        Rendezvous::Tcp(address @ HostPort { host: Host::Name(_), .. }) => {
+            Listeners { shm: local()?, tcp: Some(listen_at(address, settings)?) }
+        }
+        Rendezvous::Tcp(address) => Listeners { shm: None, tcp: Some(listen_at(address, settings)?) },
+        Rendezvous::Store(_) | Rendezvous::Local(_) => Listeners { shm: local()?, tcp: None },
+    })
+}
+
+fn listen_at(&HostPort { ref host, port }: &HostPort, settings: &Settings) -> io::Result<TcpListener> {
+    match host {
+        Host::Name(name) if name == "localhost" => socket::listen_tcp((Ipv4Addr::LOCALHOST, port).into()),
+        // What the name means here, often 127.0.1.1 or nothing, says nothing of what it means to the guests.
+        Host::Name(_) => socket::listen_everywhere(port),
+        Host::Ip(ip) => socket::listen_tcp((*ip, port).into()).or_else(|cause| match cause.kind() {
+            // A rank that advertises an address is behind something that forwards to it.
+            io::ErrorKind::AddrNotAvailable if settings.advertise.is_some() => {
+                socket::listen_everywhere(port)
+            }
+            _ => Err(cause),
+        }),
+    }
+}
+
+/// Why rank 0 cannot listen. If another rank 0 does, this one introduces itself, so that both fail.
+async fn explain(cause: io::Error, at: &Rendezvous, identity: &Identity, own: Introduction) -> Error {
+    let cannot = |problem: &str| Error::Join { problem: format!("rank 0 cannot listen at {at}: {problem}") };
+    match cause.kind() {
+        io::ErrorKind::AddrInUse => {}
+        io::ErrorKind::AddrNotAvailable | io::ErrorKind::PermissionDenied => {
+            return cannot(&format!(
+                "{cause}: give an address of rank 0's own host, and a port that it may use"
+            ));
+        }
+        _ => return Error::system(format!("listen at {at}"), cause),
+    }
+    let why = match timeout(GRACE, guest::visit(at, identity)).await {
+        Ok(Ok(mut connection)) => {
+            let _ = write_frame(connection.stream(), &own).await;
+            return Error::DuplicateRank { rank: 0 };
+        }
+        Ok(Err(refusals)) => {
+            refusals.0.into_iter().map(|(_, why)| why).find(|why| !matches!(why, Refusal::Io(_)))
+        }
+        Err(_) => None,
+    };
+    match why {
+        Some(Refusal::Version { rank, theirs }) => version_error(rank, theirs),
+        Some(Refusal::WrongSecret) => {
+            cannot("the port is in use by a Fanfold job with another secret: use a free one")
+        }
+        Some(Refusal::PortReused) => cannot("the port is in use by a running Fanfold job: use a free one"),
+        _ => cannot("the port is in use by another program: use a free one"),
+    }
 }
 
 /// Reports what one guest says, and then sends it the verdict.
@@ -111,147 +178,49 @@ async fn attend(
     mut connection: Connection,
     reports: mpsc::UnboundedSender<(usize, Report)>,
     mut announced: watch::Receiver<Option<Arc<Vec<u8>>>>,
-) {
+) -> Option<Guest> {
+    let (called, mut id) = (connection.local_ip(), None);
     let stream = connection.stream();
     let listen = async {
-        let hear = async {
-            let introduction = read_frame(stream, MAX_INTRODUCTION_BYTES).await?;
-            let _ = reports.send((rank, Report::Introduced(introduction)));
-            stream.read_u8().await
+        let last = match read_frame::<Introduction>(stream, MAX_INTRODUCTION_BYTES).await {
+            Ok(introduction) => {
+                id = Some(introduction.member.id);
+                let _ = reports.send((rank, Report::Introduced(introduction, called)));
+                stream.read_u8().await.map_or_else(Report::Left, |_| Report::OutOfTime)
+            }
+            Err(cause) if cause.kind() == io::ErrorKind::InvalidData => Report::Left(cause),
+            // The guest was trying several addresses, and has gone on at another.
+            Err(_) => return,
         };
-        let _ = reports.send((rank, hear.await.map_or_else(Report::Left, |_| Report::OutOfTime)));
+        let _ = reports.send((rank, last));
         std::future::pending().await
     };
     let verdict = tokio::select! {
-        verdict = announced.wait_for(Option::is_some) => verdict.ok().and_then(|verdict| verdict.clone()),
-        never = listen => never,
+        verdict = announced.wait_for(Option::is_some) => verdict.ok()?.clone()?,
+        () = listen => return None,
     };
-    if let Some(verdict) = verdict {
-        // A guest that left at the last moment is found out when a link to it is wanted.
-        let _ = stream.write_all(&verdict).await;
-    }
+    // A guest that left at the last moment is found out when it is next wanted.
+    let _ = stream.write_all(&verdict).await;
+    Some(Guest { rank, id: id?, connection })
 }
 
-/// Who has come so far, and whether the join has failed.
-struct Gathering {
-    members: Vec<Option<Member>>,
-    /// Processes that have proved the secret, rank 0 and the misfits included.
-    heard: usize,
-    /// The largest world that any of them expects.
-    expected: usize,
-    failure: Option<Error>,
-    wrong_secrets: usize,
-    last_wrong_secret: Option<SocketAddr>,
-    started: Instant,
-    deadline: Instant,
-}
-
-impl Gathering {
-    fn new(settings: &Settings, host: Member, deadline: Instant) -> Self {
-        let mut members = vec![None; settings.world];
-        members[0] = Some(host);
-        Self {
-            members,
-            heard: 1,
-            expected: settings.world,
-            failure: None,
-            wrong_secrets: 0,
-            last_wrong_secret: None,
-            started: deadline - settings.timeout,
-            deadline,
-        }
-    }
-
-    fn is_over(&self) -> bool {
-        self.heard >= self.expected
-    }
-
-    fn record(&mut self, rank: usize, report: Report) {
-        match report {
-            Report::Introduced(Introduction { world, member }) => {
-                self.heard += 1;
-                self.expected = self.expected.max(world.min(MAX_WORLD));
-                let expected = self.members.len();
-                match self.members.get_mut(rank) {
-                    _ if world != expected => self.fail(Error::WorldsDisagree { rank, world, expected }),
-                    None => self.fail(Error::RankOutsideWorld { rank, world }),
-                    Some(Some(_)) => self.fail_as_duplicate(rank),
-                    Some(vacant) => *vacant = Some(member),
-                }
-            }
-            Report::OutOfTime => self.deadline = Instant::now(),
-            // A second rank 0 hangs up as soon as the handshake has shown it the first.
-            Report::Left(_) if rank == 0 => self.fail_as_duplicate(0),
-            Report::Left(cause) => self.fail(left_during_join(rank, cause)),
-        }
-    }
-
-    /// The duplicate may be one process too many, so the count no longer shows that all have come.
-    fn fail_as_duplicate(&mut self, rank: usize) {
-        self.expected += 1;
-        self.fail(Error::DuplicateRank { rank });
-    }
-
-    fn refuse(&mut self, from: Option<SocketAddr>, why: Refusal) {
-        match why {
-            Refusal::Version { rank, theirs } => {
-                self.heard += 1;
-                self.fail(version_error(rank, theirs));
-            }
-            Refusal::WrongSecret => {
-                if self.wrong_secrets == 0 {
-                    tracing::warn!(?from, "rank 0 refused a process that holds a different secret");
-                }
-                self.wrong_secrets += 1;
-                self.last_wrong_secret = from;
-            }
-            _ => {}
-        }
-    }
-
-    fn fail(&mut self, error: Error) {
-        self.failure.get_or_insert(error);
-        self.deadline = self.deadline.min(Instant::now() + LINGER);
-    }
-
-    /// The address is shown because a host's name may resolve, on that host, to loopback.
-    fn verdict(self, address: SocketAddr) -> Verdict {
-        if let Some(error) = self.failure {
-            return Err(error);
-        }
-        let missing: Vec<_> = (0..self.members.len()).filter(|&rank| self.members[rank].is_none()).collect();
-        if missing.is_empty() {
-            return Ok(self.members.into_iter().flatten().collect());
-        }
-        let mut problem = format!(
-            "timed out after {:.1?} waiting for {} in a world of {}: check that every rank was started, \
-             and can reach rank 0 at {address}",
-            self.started.elapsed(),
-            list_ranks(&missing),
-            self.members.len()
-        );
-        if let Some(from) = self.last_wrong_secret {
-            problem += &format!(
-                ". Rank 0 refused {} connection(s) with a different secret, the last from {}: give every \
-                 rank the same FANFOLD_SECRET or FANFOLD_SECRET_FILE",
-                self.wrong_secrets,
-                from.ip()
-            );
-        }
-        Err(Error::Join { problem })
-    }
-}
-
-/// Ascending ranks, as in "rank 1, rank 2, rank 4 to rank 9".
-fn list_ranks(ranks: &[usize]) -> String {
-    let mut runs = ranks.chunk_by(|a, b| a + 1 == *b);
-    let describe = |run: &[usize]| match run {
-        [first, _, .., last] => format!("rank {first} to rank {last}"),
-        _ => run.iter().map(|rank| format!("rank {rank}")).collect::<Vec<_>>().join(", "),
+/// The second round: hears where each guest listens, and tells them all.
+async fn exchange_contacts(own: Result<Contact>, mut guests: Vec<Guest>, settings: &Settings) -> Contacts {
+    let silent = |rank| Error::peer_gone(rank, "it stopped answering during the join");
+    guests.sort_by_key(|guest| guest.rank);
+    let absent =
+        (1..settings.world).find(|&rank| guests.get(rank - 1).is_none_or(|guest| guest.rank != rank));
+    let hear = guests.iter_mut().map(|Guest { rank, connection, .. }| async {
+        let contact =
+            timeout(settings.timeout, read_frame(connection.stream(), MAX_INTRODUCTION_BYTES)).await;
+        contact.map_err(|_| silent(*rank))?.map_err(|cause| left_during_join(*rank, cause))?
+    });
+    let contacts = match absent {
+        Some(rank) => Err(silent(rank)),
+        None => try_join_all(hear).await.and_then(|heard| Ok([vec![own?], heard].concat())),
     };
-    let listed = runs.by_ref().take(MAX_RUNS_LISTED).map(describe).collect::<Vec<_>>().join(", ");
-    match runs.map(<[usize]>::len).sum::<usize>() {
-        0 => listed,
-        more => format!("{listed} and {more} more"),
-    }
+    let message = frame(&contacts).map_err(|cause| Error::system("encode the addresses", cause))?;
+    let tell = guests.iter_mut().map(|guest| guest.connection.stream().write_all(&message));
+    let _ = timeout(if contacts.is_ok() { settings.timeout } else { GRACE }, join_all(tell)).await;
+    contacts
 }

@@ -1,30 +1,38 @@
 //! Gives every rank the same list of members.
 //!
-//! At a `tcp://` rendezvous rank 0 is the host and the others are its guests. After the handshake a
-//! guest sends an [`Introduction`] and waits for the [`Verdict`]. If its deadline comes first it sends
-//! one more byte, which ends the join for all with the list of missing ranks.
+//! Rank 0 is the host and the others are its guests, who find it at a fixed place or through a store.
+//! After the handshake a guest sends an [`Introduction`] and waits for the [`Verdict`]. If its deadline
+//! comes first it sends one more byte, which ends the join for all with the list of missing ranks.
+//!
+//! Only the verdict shows whether TCP is needed, and from where. If it is, each rank then opens its port
+//! and sends its [`Contact`], and the host answers with everyone's.
 
+mod board;
+mod gathering;
 mod guest;
 mod host;
+mod store;
 
 use std::io;
+use std::net::IpAddr;
 use std::time::Duration;
 
 use fanfold_core::{Error, MAX_WORLD, Result};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use tokio::io::{AsyncRead, AsyncReadExt};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::time::Instant;
 
 use super::address::Rendezvous;
-use super::handshake::Identity;
+use super::contact::{Callers, Contact};
 use super::member::Member;
+use super::roster::Roster;
 use super::secret::Key;
 use super::settings::Settings;
 use super::socket::Listeners;
 
-/// A member takes under 300 bytes, half of it the mask of 1,024 cores.
-const MAX_INTRODUCTION_BYTES: usize = 512;
+/// A member takes under 400 bytes, and a contact under 700.
+const MAX_INTRODUCTION_BYTES: usize = 1024;
 const MAX_VERDICT_BYTES: usize = MAX_WORLD * MAX_INTRODUCTION_BYTES;
 
 /// How long a rank whose join has failed waits for a live peer to give or take the reason.
@@ -36,26 +44,45 @@ struct Introduction {
     member: Member,
 }
 
-type Verdict = Result<Vec<Member>>;
+/// The members in rank order, and the address at which those from elsewhere reached the host.
+type Verdict = Result<(Vec<Member>, Option<IpAddr>)>;
 
-/// Returns this rank's listeners and every rank's description, in rank order.
-pub(super) async fn meet(
-    rendezvous: &Rendezvous,
-    settings: &Settings,
-    key: &Key,
-) -> Result<(Listeners, Vec<Member>)> {
-    let deadline = Instant::now() + settings.timeout;
-    let identity = Identity::new(key.clone(), settings.rank);
-    match rendezvous {
-        Rendezvous::Tcp(at) if settings.rank == 0 => host::meet(at, settings, identity, deadline).await,
-        Rendezvous::Tcp(at) => guest::meet(at, settings, &identity, deadline).await,
+/// In rank order.
+type Contacts = Result<Vec<Contact>>;
+
+/// Returns this rank's listeners and the roster.
+pub(super) async fn meet(at: &Rendezvous, settings: &Settings, key: &Key) -> Result<(Listeners, Roster)> {
+    let (deadline, own) = (Instant::now() + settings.timeout, Member::open(settings.allowed)?);
+    match settings.rank {
+        0 => host::meet(at, settings, key, own, deadline).await,
+        _ => guest::meet(at, settings, key, own, deadline).await,
     }
+}
+
+/// The name of the host's Unix socket, at a rendezvous whose place is fixed. The secret has no part in
+/// it, so that ranks with different secrets meet and are told so.
+fn local_name(at: &Rendezvous) -> u128 {
+    let place = if let Rendezvous::Local(job) = at { job.clone() } else { at.to_string() };
+    let digest = ring::digest::digest(&ring::digest::SHA256, place.as_bytes());
+    u128::from_le_bytes(bytemuck::pod_read_unaligned(&digest.as_ref()[..size_of::<u128>()]))
+}
+
+fn callers(roster: &Roster, proven: Option<IpAddr>) -> Callers {
+    let is_local = (0..roster.world()).all(|rank| roster.shares_network(0, rank));
+    if is_local { Callers::Local } else { Callers::Remote { proven } }
 }
 
 /// A message behind its length, as four little-endian bytes.
 fn frame(message: &impl Serialize) -> io::Result<Vec<u8>> {
     let body = postcard::to_stdvec(message).map_err(io::Error::other)?;
     Ok([&(body.len() as u32).to_le_bytes(), body.as_slice()].concat())
+}
+
+async fn write_frame(
+    stream: &mut (impl AsyncWrite + Unpin + ?Sized),
+    message: &impl Serialize,
+) -> io::Result<()> {
+    stream.write_all(&frame(message)?).await
 }
 
 async fn read_frame<T: DeserializeOwned>(

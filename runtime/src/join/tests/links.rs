@@ -103,7 +103,8 @@ async fn what_a_peer_sent_just_before_leaving_arrives() {
 #[tokio::test]
 async fn dropping_the_switchboards_ends_every_task() {
     let mut ranks = local("tcp", 3);
-    let _silent = TcpStream::connect(ranks[0].roster.member(0).tcp.unwrap()).await.unwrap();
+    let _silent =
+        TcpStream::connect(ranks[0].roster.member(0).contact.as_ref().unwrap().loopback()).await.unwrap();
     ranks[1].switchboard.want(0);
     ranks[1].switchboard.next().await.1.unwrap();
     ranks[2].switchboard.want(0);
@@ -123,7 +124,7 @@ async fn alone_with_no_settings_is_a_world_of_one_with_no_socket() {
     // With no HOME, looking for a key file would be an error.
     let own = join(Builder::default()).await.unwrap();
     assert_eq!((own.rank, own.roster.world(), own.timeout), (0, 1, Duration::from_secs(600)));
-    assert_eq!((own.roster.member(0).shm, own.roster.member(0).tcp), (false, None));
+    assert!(own.roster.member(0).memory_domain().is_none() && own.roster.member(0).contact.is_none());
     assert!(!own.roster.is_crowded(0));
 }
 

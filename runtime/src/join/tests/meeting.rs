@@ -1,5 +1,3 @@
-use std::net::Ipv6Addr;
-
 use tokio::io::AsyncWriteExt;
 use tokio::time::sleep;
 
@@ -27,30 +25,17 @@ async fn ranks_start_in_any_order_and_agree_on_the_roster() {
             (rank, rank, 3)
         );
         assert_eq!(format!("{:?}", membership.roster), format!("{:?}", ranks[0].roster));
-        assert!(membership.roster.member(rank).tcp.unwrap().ip().is_loopback());
+        assert!(membership.roster.member(rank).contact.is_none(), "shared memory needs no port");
     }
 }
 
 #[tokio::test]
 async fn a_host_name_serves_as_the_address() {
     let port = Port::new();
-    let _other_family = TcpSocket::new_v6().inspect(|socket| {
-        socket.set_reuseaddr(true).unwrap();
-        let _ = socket.bind((Ipv6Addr::LOCALHOST, port.address.port()).into());
-    });
     let address = format!("tcp://localhost:{}", port.address.port());
-    let ranks = join_together((0..2).map(|rank| port.rank(rank, 2).rendezvous(&address))).await;
-    assert!(ranks[0].roster.member(1).tcp.unwrap().ip().is_loopback());
-}
-
-#[tokio::test]
-#[ignore = "needs IPv6 on the loopback interface, which many containers lack"]
-async fn ranks_meet_and_connect_over_ipv6() {
-    let port = Port::on(Ipv6Addr::LOCALHOST.into());
-    let mut ranks = join_together((0..2).map(|rank| port.rank(rank, 2).transports("tcp"))).await;
-    assert_eq!(ranks[0].roster.member(1).tcp.unwrap().ip(), Ipv6Addr::LOCALHOST);
-    ranks[0].switchboard.want(1);
-    assert!(matches!(ranks[0].switchboard.next().await, (1, Ok(_))));
+    let ranks =
+        join_together((0..2).map(|rank| port.rank(rank, 2).rendezvous(&address).transports("tcp"))).await;
+    assert_eq!(ranks[0].roster.member(1).contact.as_ref().unwrap().addresses, []);
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 3)]
@@ -149,10 +134,21 @@ async fn an_absent_rank_0_is_named() {
 #[tokio::test]
 async fn a_guest_that_leaves_is_named() {
     let port = Port::new();
-    let leave = async { identity(2).await.call(&mut port.connect().await, 0).await.unwrap() };
+    let leave = tokio::time::timeout(Duration::from_secs(1), port.rank(2, 4).join_in(Environment::of(&[])));
     for error in tokio::join!(errors([port.rank(0, 4), port.rank(1, 4)]), leave).0 {
         assert!(matches!(error, Error::PeerGone { rank: 2, .. }), "{error}");
     }
+}
+
+#[tokio::test]
+async fn a_call_given_up_for_another_address_does_no_harm() {
+    let port = Port::new();
+    let guest = async {
+        identity(1).await.call(&mut port.connect().await, 0).await.unwrap();
+        join(port.rank(1, 2)).await
+    };
+    let (host, guest) = tokio::try_join!(join(port.rank(0, 2)), guest).unwrap();
+    assert_eq!(host.roster.member(1).id, guest.endpoint.id);
 }
 
 #[tokio::test]
@@ -177,7 +173,7 @@ async fn another_version_fails_every_rank() {
 
 #[tokio::test]
 async fn an_oversized_or_malformed_introduction_names_its_sender() {
-    for (bytes, words) in [(&[0xff; 4][..], "over the limit of 512"), (&[1, 0, 0, 0, 9], "malformed")] {
+    for (bytes, words) in [(&[0xff; 4][..], "over the limit of 1024"), (&[1, 0, 0, 0, 9], "malformed")] {
         let port = Port::new();
         let send = async {
             let mut stream = port.connect().await;

@@ -7,7 +7,7 @@ mod roster;
 mod settings;
 mod strangers;
 
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::net::{Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
 use fanfold_core::{Error, Result};
@@ -29,13 +29,9 @@ struct Port {
 
 impl Port {
     fn new() -> Self {
-        Self::on(Ipv4Addr::LOCALHOST.into())
-    }
-
-    fn on(ip: IpAddr) -> Self {
-        let socket = if ip.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }.unwrap();
+        let socket = TcpSocket::new_v4().unwrap();
         socket.set_reuseaddr(true).unwrap();
-        socket.bind((ip, 0).into()).unwrap();
+        socket.bind((Ipv4Addr::LOCALHOST, 0).into()).unwrap();
         Self { address: socket.local_addr().unwrap(), _reservation: socket }
     }
 

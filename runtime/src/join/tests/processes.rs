@@ -82,7 +82,8 @@ async fn too_few_descriptors_on_rank_0_is_an_error_that_names_the_limit() {
     if std::env::var("FANFOLD_RANK").unwrap() != "0" {
         return assert!(Builder::default().timeout(Duration::from_secs(3)).join().await.is_err());
     }
+    fanfold_actors::control::runtime().unwrap();
     let open = std::fs::read_dir("/proc/self/fd").unwrap().count() as u64;
     setrlimit(Resource::Nofile, Rlimit { current: Some(open + 4), maximum: Some(open + 4) }).unwrap();
-    assert_says(&Builder::default().timeout(PATIENCE).join().await.err().unwrap(), "ulimit -n");
+    assert_says(&Builder::default().timeout(PATIENCE).connect().await.unwrap_err(), "ulimit -n");
 }

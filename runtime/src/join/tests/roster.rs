@@ -4,7 +4,7 @@ use crate::join::roster::{Roster, Transport};
 
 fn member(kernel: u128, network: u64, cores: u64) -> Member {
     let place = Place { kernel, network, cores: vec![0, cores], cgroup: 0, quota: None };
-    Member { id: 0, shm: true, tcp: Some((Ipv4Addr::LOCALHOST, 1).into()), place }
+    Member { id: 0, without_shm: None, allows_tcp: true, contact: None, place }
 }
 
 #[test]
@@ -19,7 +19,7 @@ fn shared_memory_needs_one_kernel_and_one_network_namespace() {
     assert_eq!([0, 1, 2, 3].map(|rank| roster.local_rank(rank)), [0, 0, 1, 2]);
     assert_eq!(roster.obstacle_to_shm(0, 2).unwrap(), "they are in different network namespaces");
 
-    members[3].tcp = None;
+    members[3].allows_tcp = false;
     let error = Roster::new(members).unwrap_err();
     assert_says(&error, "rank 1 and rank 3: they are on different hosts, and rank 3 does not allow tcp");
 }

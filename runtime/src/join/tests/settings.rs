@@ -1,7 +1,7 @@
 use std::os::unix::fs::PermissionsExt;
 
 use super::*;
-use crate::join::address::Rendezvous;
+use crate::join::address::{Host, Rendezvous};
 use crate::join::secret::Key;
 use crate::join::settings::{Allowed, Settings};
 
@@ -48,6 +48,12 @@ fn a_bad_setting_is_named() {
         ("FANFOLD_RANK=-1;FANFOLD_WORLD_SIZE=2", "FANFOLD_RANK: \"-1\" is not a whole number"),
         ("FANFOLD_RANK=2;FANFOLD_WORLD_SIZE=2", "rank 2 is outside a world of 2"),
         ("FANFOLD_RANK=0;FANFOLD_WORLD_SIZE=65537", "FANFOLD_WORLD_SIZE: a world has from 1 to 65536"),
+        ("RANK=0;WORLD_SIZE=4;LOCAL_WORLD_SIZE=2;MASTER_PORT=1", "FANFOLD_RENDEZVOUS: not set"),
+        ("RANK=0;WORLD_SIZE=2;LOCAL_WORLD_SIZE=2", "FANFOLD_RENDEZVOUS: not set"),
+        ("SLURM_PROCID=0;SLURM_STEP_NUM_TASKS=2;SLURM_STEP_NUM_NODES=2;SLURM_JOB_ID=1", "FANFOLD_RENDEZVOUS"),
+        ("FANFOLD_PORT=0", "FANFOLD_PORT: \"0\" has no port from 1"),
+        ("FANFOLD_PORT=9-8", "FANFOLD_PORT: \"9-8\" ends before it starts"),
+        ("FANFOLD_ADVERTISE=::", "FANFOLD_ADVERTISE: \"::\" has a wildcard"),
         ("FANFOLD_TRANSPORTS=shm,udp", "FANFOLD_TRANSPORTS: \"udp\" is not a transport"),
         ("FANFOLD_TRANSPORTS= , ", "FANFOLD_TRANSPORTS: the list is empty"),
         ("FANFOLD_RENDEZVOUS=head", "FANFOLD_RENDEZVOUS: \"head\" does not start with tcp://"),
@@ -65,14 +71,29 @@ fn transports_may_be_typed_loosely() {
 }
 
 #[test]
+fn ports_and_advertised_addresses_may_be_typed_loosely() {
+    let settings =
+        resolve(Builder::default(), "FANFOLD_PORT= 7411 - 7418\r;FANFOLD_ADVERTISE=fd00::7 ").unwrap();
+    assert_eq!(settings.ports, Some(7411..=7418));
+    assert_eq!(settings.advertise, Some((Host::Ip("fd00::7".parse().unwrap()), None)));
+    let settings = resolve(Builder::default().port(1).advertise("Gate:2"), "FANFOLD_PORT=x").unwrap();
+    assert_eq!(
+        (settings.ports, settings.advertise),
+        (Some(1..=1), Some((Host::Name("gate".into()), Some(2))))
+    );
+}
+
+#[test]
 fn addresses_are_cleaned_or_refused() {
     for (typed, clean) in [
         (" TCP://Head-0.job:7411/\r\n", "tcp://head-0.job:7411"),
         ("tcp://[0:0::1]:65535", "tcp://[::1]:65535"),
         ("tcp://[::ffff:127.0.0.1]:1", "tcp://127.0.0.1:1"),
+        ("File:///Shared/a b@c\n", "file:///Shared/a b@c"),
+        ("REDIS://me:hunter2@Cache/Job/", "redis://cache:6379/Job"),
+        ("redis://[::1]:7000", "redis://[::1]:7000/"),
     ] {
-        let Rendezvous::Tcp(at) = typed.parse().unwrap();
-        assert_eq!(at.to_string(), clean);
+        assert_eq!(typed.parse::<Rendezvous>().unwrap().to_string(), clean);
     }
     for (typed, words) in [
         ("", "does not start"),
@@ -89,9 +110,13 @@ fn addresses_are_cleaned_or_refused() {
         ("tcp://127.0.0.256:7411", "malformed IPv4"),
         ("tcp://[::g]:7411", "malformed IPv6"),
         ("tcp://0.0.0.0:7411", "wildcard"),
+        ("file://folder", "not an absolute path"),
+        ("redis://:hunter2@cache:0/job", "no port from 1"),
+        ("rediss://:hunter2@cache/job", "rediss:// is not supported"),
+        (":hunter2@cache/job", "does not start"),
     ] {
         let problem = typed.parse::<Rendezvous>().unwrap_err();
-        assert!(problem.contains(words), "{typed}: {problem}");
+        assert!(problem.contains(words) && !problem.contains("hunter2"), "{typed}: {problem}");
     }
 }
 
@@ -134,6 +159,8 @@ async fn racing_ranks_make_one_private_key_file() {
 
 #[test]
 fn debug_hides_the_secret() {
-    let shown = |secret| format!("{:?}", Builder::default().secret(secret));
+    let shown = |secret| {
+        format!("{:?}", Builder::default().secret(secret).rendezvous(format!("redis://:{secret}@cache")))
+    };
     assert_eq!(shown("one"), shown("another"));
 }
