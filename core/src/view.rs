@@ -115,8 +115,10 @@ impl<'a> ViewMut<'a> {
     #[inline]
     pub fn write(self, source: View<'_>) {
         let target = self.part(0, source.len).as_mut_ptr();
-        // SAFETY: both views cover `source.len` bytes, and `copy` allows them to overlap.
-        unsafe { std::ptr::copy(source.start, target, source.len) }
+        if target.cast_const() != source.start {
+            // SAFETY: both views cover `source.len` bytes, and `copy` allows them to overlap.
+            unsafe { std::ptr::copy(source.start, target, source.len) }
+        }
     }
 }
 

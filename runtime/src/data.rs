@@ -1,7 +1,7 @@
 //! The kinds of memory that calls accept.
 
 use fanfold_actors::gpu::DeviceRegion;
-use fanfold_actors::pipeline::Memory;
+use fanfold_actors::pipeline::{DeviceBuffers, Memory};
 use fanfold_core::memory::{Borrowed, BorrowedMut, Buffers};
 use fanfold_core::{Element, Error, Result};
 
@@ -54,7 +54,9 @@ impl<H> Located<H> {
 pub(crate) fn in_place(both: Located<BorrowedMut<'_>>) -> Result<Memory<'_>> {
     match both {
         Located::Host(bytes) => Ok(Memory::Host(Buffers::in_place(bytes))),
-        Located::Device(region) => region.map(|region| Memory::Device([region.clone(), region])),
+        Located::Device(region) => {
+            region.map(|region| Memory::Device(DeviceBuffers::new(region.clone(), region)))
+        }
     }
 }
 
@@ -66,7 +68,9 @@ pub(crate) fn apart<'a>(
 ) -> Result<Memory<'a>> {
     match (input, output) {
         (Located::Host(input), Located::Host(output)) => Ok(Memory::Host(Buffers::apart(input, output))),
-        (Located::Device(input), Located::Device(output)) => Ok(Memory::Device([input?, output?])),
+        (Located::Device(input), Located::Device(output)) => {
+            Ok(Memory::Device(DeviceBuffers::new(input?, output?)))
+        }
         _ => Err(on_device()),
     }
 }

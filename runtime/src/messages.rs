@@ -117,8 +117,9 @@ impl<T: Element> Destination for Fresh<T> {
 /// # Cancel safety
 ///
 /// If it is dropped, the receiver gets all of the message or none of it, and later messages still
-/// arrive. If it is leaked unfinished, it holds those up for ever.
-#[must_use = "a call does nothing until it is awaited, or `wait` is called"]
+/// arrive. A small one may be on its way before the first poll. If it is leaked unfinished, it holds up
+/// later messages for ever.
+#[must_use = "a send may do nothing until it is awaited, or `wait` is called"]
 pub struct Transmit<'a>(pipeline::Transmit<'a>);
 
 impl Transmit<'_> {

@@ -57,6 +57,19 @@ pub trait Link: Send {
         Ok(bytes)
     }
 
+    /// Like [`Self::peek`], but a frame of up to `longest` bytes counts only once its payload is here too.
+    fn peek_whole(&mut self, longest: usize) -> io::Result<Option<(&Header, usize)>> {
+        let Some((_, len)) = self.peek()? else { return Ok(None) };
+        if len > longest || self.fill()? { self.peek() } else { Ok(None) }
+    }
+
+    /// Consumes the frame that [`Self::peek_whole`] found, and returns its header.
+    fn take_whole(&mut self) -> Header {
+        let Ok(Some((&header, len))) = self.peek() else { return Header::default() };
+        self.consume(len);
+        header
+    }
+
     /// Asks for the bell to ring once, at the next thing of interest. What happened before this call
     /// may go unreported, so look again after it.
     fn arm(&mut self, interest: Interest) -> io::Result<()>;

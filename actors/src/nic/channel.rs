@@ -93,11 +93,16 @@ impl Channel {
         self.furthest_sent = self.furthest_sent.wrapping_add(step.max(0) as u32);
     }
 
+    #[inline]
+    pub fn follow(&mut self, step: i32) {
+        self.furthest_heard = self.furthest_heard.wrapping_add(step.max(0) as u32);
+    }
+
     /// Takes the peer's step, and returns the ticket it leads to unless that conversation has ended.
     #[inline]
     pub fn heard(&mut self, step: i32) -> Option<u32> {
         let ticket = self.furthest_heard.wrapping_add_signed(step);
-        self.furthest_heard = self.furthest_heard.wrapping_add(step.max(0) as u32);
+        self.follow(step);
         (self.reach(ticket)?.holder != Holder::Ended).then_some(ticket)
     }
 
@@ -138,6 +143,7 @@ impl Channels {
         }
     }
 
+    #[inline(never)]
     fn switch_to(&mut self, id: ChannelId) -> u32 {
         if let Some((_, previous)) = self.recent.take() {
             self.tidy(previous);
@@ -156,31 +162,54 @@ impl Channels {
         index
     }
 
-    /// Gives the next ticket of a channel to a call.
-    #[inline]
-    pub fn issue(&mut self, index: u32) -> Seat {
+    /// Whether nothing is going on in a channel.
+    #[inline(always)]
+    pub fn is_idle(&self, id: ChannelId) -> bool {
+        match self.recent {
+            Some((recent, index)) if recent == id => self[index].is_idle(),
+            // Only the recent channel is kept while idle.
+            recent => self.by_id.len() <= recent.iter().len() || !self.by_id.contains_key(&id),
+        }
+    }
+
+    /// Keeps the next ticket of a channel for a call.
+    pub fn reserve(&mut self, index: u32) {
         self.issued = self.issued.wrapping_add(1);
         let channel = &mut self[index];
         let ticket = channel.next;
         channel.next = ticket.wrapping_add(1);
-        if let Some(conversation) = channel.reach(ticket) {
-            conversation.holder = Holder::Call;
-        }
-        Seat { channel: index, ticket }
+        channel.reach(ticket);
+    }
+
+    /// Gives a call the ticket that was reserved so many `back`, where 1 is the latest.
+    pub fn claim(&mut self, index: u32, back: u32) -> Seat {
+        let seat = Seat { channel: index, ticket: self[index].next.wrapping_sub(back) };
+        self[seat].holder = Holder::Call;
+        seat
+    }
+
+    /// Gives a call the next ticket of a channel.
+    pub fn issue(&mut self, index: u32) -> Seat {
+        self.reserve(index);
+        self.claim(index, 1)
     }
 
     /// Drops the conversations that have ended, and the channel if that leaves it idle.
-    #[inline]
+    #[inline(always)]
     pub fn tidy(&mut self, index: u32) {
         let channel = &mut self.all[index as usize];
         while channel.conversations.front().is_some_and(|first| first.holder == Holder::Ended) {
             channel.conversations.pop_front();
             channel.first = channel.first.wrapping_add(1);
         }
-        if self.recent.is_none_or(|(_, recent)| recent != index)
-            && channel.is_idle()
-            && self.by_id.get(&channel.id) == Some(&index)
-        {
+        if self.recent.is_none_or(|(_, recent)| recent != index) {
+            self.forget_if_idle(index);
+        }
+    }
+
+    fn forget_if_idle(&mut self, index: u32) {
+        let channel = &self.all[index as usize];
+        if channel.is_idle() && self.by_id.get(&channel.id) == Some(&index) {
             self.by_id.remove(&channel.id);
             self.forgotten.push(index);
         }

@@ -11,7 +11,7 @@ use super::sleepers::SleeperId;
 /// Who looks after a conversation on this rank.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Holder {
-    /// No call yet: the peer is ahead.
+    /// No call has started: the peer is ahead, or a later call is.
     #[default]
     Nobody,
     Call,
@@ -102,9 +102,6 @@ impl Inflow {
     /// reach it after it has finished.
     #[inline]
     pub fn take_grant(&mut self) -> Option<u64> {
-        if !self.needs_grants {
-            return None;
-        }
         let limit = self.total.min(self.consumed.saturating_add(self.window));
         let due = limit > self.granted && (limit == self.total || limit - self.granted >= self.window / 2);
         if due {

@@ -63,6 +63,18 @@ pub enum Queue {
     Incoming,
 }
 
+impl Queue {
+    /// The same queue as the other end of the link names it.
+    #[inline(always)]
+    fn at_peer(self) -> Self {
+        match self {
+            Self::Collectives => Self::Collectives,
+            Self::Outgoing => Self::Incoming,
+            Self::Incoming => Self::Outgoing,
+        }
+    }
+}
+
 /// A lane.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct LaneId {
@@ -117,20 +129,23 @@ impl Frame {
 
     #[inline]
     pub fn encode(&self) -> Header {
-        let ChannelId { lane, queue } = self.channel;
-        let tags = self.kind as u64 | (queue as u64) << 8 | (lane.realm as u64) << 12;
-        [
-            tags | u64::from(self.charge) << 16 | u64::from(self.released) << 32,
-            u64::from(self.ticket) | u64::from(self.step as u32) << 32,
-            lane.number,
-            self.label[0],
-            self.label[1],
-        ]
+        let mut header =
+            Address::of(self.channel).header(self.kind, false, self.label, self.charge, self.released);
+        header[1] = u64::from(self.ticket) | u64::from(self.step as u32) << 32;
+        header
     }
 
-    #[inline]
-    pub fn decode(&[tags, order, number, first, second]: &Header) -> Option<Self> {
-        let queue = *[Queue::Collectives, Queue::Incoming, Queue::Outgoing].get(tags as usize >> 8 & 15)?;
+    /// The `charge` and `released` of a header.
+    #[inline(always)]
+    pub fn accounts(&[tags, ..]: &Header) -> (u16, u32) {
+        ((tags >> 16) as u16, (tags >> 32) as u32)
+    }
+
+    #[inline(always)]
+    pub fn decode(header: &Header) -> Option<Self> {
+        let (&[tags, order, number, first, second], (charge, released)) = (header, Self::accounts(header));
+        let queue =
+            [Queue::Collectives, Queue::Outgoing, Queue::Incoming].get(tags as usize >> 8 & 15)?.at_peer();
         let realm = *[Realm::Main, Realm::Numbered, Realm::Private].get(tags as usize >> 12 & 15)?;
         Some(Self {
             kind: *Kind::ALL.get(tags as usize & 255)?,
@@ -138,8 +153,44 @@ impl Frame {
             label: [first, second],
             ticket: order as u32,
             step: (order >> 32) as i32,
-            charge: (tags >> 16) as u16,
-            released: (tags >> 32) as u32,
+            charge,
+            released,
         })
+    }
+}
+
+/// A channel as it stands in headers, for frames whose step is 0 or 1.
+#[derive(Clone, Copy, Debug)]
+pub struct Address {
+    outgoing: u64,
+    incoming: u64,
+    number: u64,
+}
+
+impl Address {
+    #[inline(always)]
+    pub fn of(ChannelId { lane, queue }: ChannelId) -> Self {
+        let tags = |queue: Queue| (queue as u64) << 8 | (lane.realm as u64) << 12;
+        Self { outgoing: tags(queue), incoming: tags(queue.at_peer()), number: lane.number }
+    }
+
+    #[inline(always)]
+    pub fn header(self, kind: Kind, step: bool, label: Label, charge: u16, released: u32) -> Header {
+        let tags = kind as u64 | self.outgoing | u64::from(charge) << 16 | u64::from(released) << 32;
+        [tags, u64::from(step) << 32, self.number, label[0], label[1]]
+    }
+
+    /// The label of a header from the peer, if it has this channel, kind and step.
+    #[inline(always)]
+    pub fn label_in(
+        self,
+        &[tags, order, number, first, second]: &Header,
+        kind: Kind,
+        step: bool,
+    ) -> Option<Label> {
+        let is_wanted = tags & 0xffff == kind as u64 | self.incoming
+            && order >> 32 == u64::from(step)
+            && number == self.number;
+        is_wanted.then_some([first, second])
     }
 }

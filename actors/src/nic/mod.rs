@@ -26,7 +26,7 @@ use tokio::sync::{Notify, oneshot};
 
 pub(crate) use self::channel::Seat;
 pub(crate) use self::conversation::Holder;
-pub(crate) use self::frame::{ChannelId, Kind, Label, Queue};
+pub(crate) use self::frame::{Address, ChannelId, Kind, Label, Queue};
 pub use self::frame::{LaneId, Realm};
 use self::port::Alert;
 pub(crate) use self::port::{Payload, Port};
@@ -98,13 +98,18 @@ impl Nic {
     }
 
     /// Completes a use of a port: pushes out its frames, and passes on its alerts.
-    #[inline]
+    #[inline(always)]
     pub fn flush(&mut self, index: usize) {
         let port = &mut self.ports[index];
         port.flush();
-        if !port.alerts.is_empty() {
-            self.pass_on_alerts(index);
+        if !port.alerts.is_empty() || port.armed.is_some() && !port.is_armed() {
+            self.follow_up(index);
         }
+    }
+
+    #[inline(never)]
+    fn follow_up(&mut self, index: usize) {
+        self.pass_on_alerts(index);
         if self.ports[index].armed.is_some() && !self.ports[index].is_armed() {
             self.disarm(index);
             self.tick_soon();

@@ -5,23 +5,30 @@
 //! owns its progress and its memory; the actors own the links and whatever has been set aside.
 
 mod call;
+mod device;
+mod lane;
 mod layout;
 mod mapped;
 mod node;
 mod program;
 mod receive;
+mod reservation;
+mod run;
 mod send;
+mod sprint;
 mod stepper;
 mod ticket;
 mod turns;
 mod wait;
 
 pub use self::call::{Call, Job, Memory, Recipe};
+pub use self::device::DeviceBuffers;
+pub use self::lane::Lane;
 pub use self::layout::{Blocks, Shape};
-pub use self::node::{Lane, Node, Setup, Wiring};
+pub use self::node::{Node, Setup, Wiring};
 pub use self::program::Program;
 pub use self::receive::{Destination, Receive};
+pub use self::reservation::Reservation;
 pub use self::send::Transmit;
-pub use self::ticket::Reservation;
 pub use crate::clock::Clock;
 pub use crate::nic::{LaneId, Realm};

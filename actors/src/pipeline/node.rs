@@ -1,4 +1,4 @@
-//! One rank's end of a communicator, and the lanes on it.
+//! One rank's end of a communicator.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,11 +12,13 @@ use tokio::runtime::Handle;
 use tokio::sync::mpsc;
 
 use super::program::Programs;
+use super::reservation::Order;
+use super::run::Runs;
 use super::stepper::ScratchPool;
 use super::turns::{NICS, Nics, PortId, Turns};
 use super::wait::Manner;
 use crate::clock::Clock;
-use crate::nic::{ChannelId, LaneId, Nic, Opened, Queue};
+use crate::nic::{LaneId, Nic, Opened};
 
 const SHARED_MEMORY: u32 = 0;
 const NETWORK: u32 = 1;
@@ -63,19 +65,21 @@ pub struct Node {
     pub(super) rank: usize,
     pub(super) world: usize,
     pub(super) nics: Nics,
-    /// The ports of the rank's neighbours in the fixed graph, in the graph's order.
+    /// The ports of the rank's neighbours in the fixed graph, in the graph's order. On each NIC they
+    /// come before all other ports.
     pub(super) neighbours: Vec<PortId>,
     /// Whether all ranks share memory.
     pub(super) one_host: bool,
     pub(super) planner: Planner,
     pub(super) programs: Programs,
     pub(super) scratch: ScratchPool,
+    pub(super) runs: Runs,
     pub(super) manner: Manner,
     placement: Arc<Placement>,
     /// The peers to open links to, each at most once. `None` ends the wiring.
     requests: mpsc::UnboundedSender<Option<usize>>,
-    /// How many handles each lane has.
-    lanes: Mutex<FxHashMap<LaneId, usize>>,
+    /// The lanes that have handles, and how many.
+    pub(super) lanes: Mutex<FxHashMap<LaneId, (usize, Arc<Order>)>>,
     runtime: Handle,
 }
 
@@ -129,6 +133,7 @@ impl Node {
             planner,
             programs: Programs::default(),
             scratch: ScratchPool::default(),
+            runs: Runs::default(),
             placement,
             requests,
             lanes: Mutex::default(),
@@ -168,7 +173,19 @@ impl Node {
         &self.planner
     }
 
-    #[inline]
+    /// An error as the other ranks should hear it: one that names no rank is about this one.
+    pub(super) fn for_peers(&self, cause: &Error) -> Error {
+        match cause {
+            Error::Mismatch { .. }
+            | Error::Cancelled { .. }
+            | Error::Failed { .. }
+            | Error::Timeout { .. }
+            | Error::PeerGone { .. } => cause.clone(),
+            local => Error::Failed { rank: self.rank, cause: local.to_string() },
+        }
+    }
+
+    #[inline(always)]
     pub(super) fn turns(&self) -> Turns<'_> {
         Turns::take(&self.nics)
     }
@@ -222,62 +239,5 @@ impl Wiring {
     fn nic_of(&self, peer: usize) -> &(Arc<Bell>, mpsc::Sender<Opened>) {
         let nic = &self.nics[self.placement.nic_of(peer) as usize];
         nic.as_ref().expect("a node has the NICs that its peers are on")
-    }
-}
-
-/// A handle to a lane. A lane that has failed stays closed on this rank until its last handle goes.
-pub struct Lane {
-    pub(super) node: Arc<Node>,
-    pub(super) id: LaneId,
-}
-
-impl Lane {
-    /// A handle to the lane `id` of `node`.
-    pub fn new(node: Arc<Node>, id: LaneId) -> Self {
-        *node.lanes.lock().entry(id).or_default() += 1;
-        Self { node, id }
-    }
-
-    /// The node that the lane is on.
-    #[inline]
-    pub fn node(&self) -> &Arc<Node> {
-        &self.node
-    }
-
-    #[inline]
-    pub(super) fn channel(&self, queue: Queue) -> ChannelId {
-        ChannelId { lane: self.id, queue }
-    }
-
-    /// If the lane is closed on any link, closes it on all of them and returns why.
-    pub(super) fn spread_closure(&self, turns: &mut Turns<'_>) -> Option<Error> {
-        let id = self.channel(Queue::Collectives);
-        let cause = self.node.neighbours.iter().find_map(|&port| turns[port].closure(id))?.clone();
-        for &port in &self.node.neighbours {
-            let channel = turns[port].channels.open(id);
-            turns[port].close_lane(channel, &cause);
-            turns.flush(port);
-        }
-        Some(cause)
-    }
-}
-
-impl Drop for Lane {
-    fn drop(&mut self) {
-        let mut lanes = self.node.lanes.lock();
-        let handles = lanes.entry(self.id).or_insert(1);
-        *handles -= 1;
-        if *handles > 0 {
-            return;
-        }
-        lanes.remove(&self.id);
-        // A new handle may be made from here on, but its calls wait for these turns.
-        let mut turns = self.node.turns();
-        drop(lanes);
-        if self.spread_closure(&mut turns).is_some() {
-            for &port in &self.node.neighbours {
-                turns[port].reopen_lane(self.channel(Queue::Collectives));
-            }
-        }
     }
 }

@@ -10,6 +10,7 @@ use rustc_hash::FxHashMap;
 use super::layout::BLOCK_ALIGNMENT;
 use super::node::Node;
 use super::turns::{PortId, Turns};
+use crate::nic::Port;
 
 /// The most bytes of a block in one chunk. On shared memory that is a slot, which stays in the cache.
 /// A system call or a change of process costs as much as copying that, so then it is more.
@@ -18,6 +19,7 @@ const CROWDED_BLOCK_BYTES: usize = 128 << 10;
 const NETWORK_BLOCK_BYTES: usize = 512 << 10;
 /// The most bytes of all blocks in one chunk, which bounds the scratch to a few times this.
 const CHUNK_BYTES: usize = 2 << 20;
+const _: () = assert!(Port::LARGEST_WHOLE_BYTES <= SHARED_BLOCK_BYTES, "a sprint hands over a single chunk");
 const SMALLEST_BLOCK_BYTES: usize = 1 << 10;
 
 /// A stage whose peers are indices of conversations.
@@ -97,12 +99,16 @@ pub struct Program {
     pub(super) cut: Cut,
     pub(super) stages: Vec<Stage>,
     pub(super) last_lag: usize,
+    /// It sends each neighbour at most a block, and then takes at most one from each.
+    pub(super) is_one_exchange: bool,
     /// The neighbours' ports, then those of the other ranks that the plan deals with.
     pub(super) ports: Vec<PortId>,
     pub(super) traffic: Vec<Traffic>,
     pub(super) registers: Vec<Register>,
     pub(super) scratch: BlockCounts,
+    /// The most that a block holds in one chunk, when its values have this width.
     block_bytes: usize,
+    block_width: Width,
 }
 
 impl Program {
@@ -132,24 +138,33 @@ impl Program {
             (true, true) => CROWDED_BLOCK_BYTES,
             (false, _) => NETWORK_BLOCK_BYTES,
         };
+        let block_bytes = block_bytes.min(CHUNK_BYTES / blocks.next_power_of_two()).max(SMALLEST_BLOCK_BYTES);
+        let traffic = traffic(plan, &stages, ports.len());
+        let is_one_exchange = matches!(plan.cut, Cut::Even(1) | Cut::Parts)
+            && registers.is_empty()
+            && !node.graph_is_sparse()
+            && traffic.iter().all(|traffic| traffic.outgoing.len() == 1 && traffic.incoming.len() == 1)
+            && stages.iter().take(ports.len()).all(|stage| matches!(stage.op, Op::Send { .. }))
+            && stages.iter().all(|stage| stage.op.span().blocks <= 1);
         Self {
             cut: plan.cut,
+            is_one_exchange,
             last_lag: stages.iter().map(|stage| stage.lag).max().unwrap_or(0),
-            traffic: traffic(plan, &stages, ports.len()),
+            traffic,
             stages,
             ports,
             registers,
             scratch,
-            block_bytes: block_bytes.min(CHUNK_BYTES / blocks.next_power_of_two()).max(SMALLEST_BLOCK_BYTES),
+            block_bytes,
+            // The plans of large worlds hold many partial results, which may be wider than elements.
+            block_width: if node.graph_is_sparse() { Width::Partial } else { Width::Element },
         }
     }
 
     /// The most elements of a block in one chunk. It is the same on every rank.
     #[inline]
     pub(super) fn longest_block(&self, dtype: DataType) -> usize {
-        // Partial results are wider than their elements, and a plan of many blocks is full of them.
-        let width = if matches!(self.cut, Cut::Even(..=2)) { Width::Element } else { Width::Partial };
-        (self.block_bytes >> dtype.size_at(width).ilog2()).max(BLOCK_ALIGNMENT)
+        (self.block_bytes >> dtype.size_at(self.block_width).ilog2()).max(BLOCK_ALIGNMENT)
     }
 
     #[inline]
@@ -296,6 +311,12 @@ pub struct Programs([[OnceLock<ByRoot>; 2]; Algorithm::ALL.len()]);
 type ByRoot = Box<[OnceLock<Box<Program>>]>;
 
 impl Node {
+    /// The plain program, if it has been made.
+    #[inline(always)]
+    pub(super) fn known_program(&self, algorithm: Algorithm, root: usize) -> Option<&Program> {
+        self.programs.0[algorithm.index()][0].get()?.get(root)?.get().map(|program| &**program)
+    }
+
     /// Only callers that hold the turns make programs, so none waits here for another.
     #[inline]
     pub(super) fn program(

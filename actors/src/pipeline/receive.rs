@@ -6,11 +6,11 @@ use std::time::Duration;
 
 use fanfold_core::{DataType, Error, Result, ViewMut};
 
-use super::node::Lane;
+use super::lane::Lane;
 use super::stepper::QUOTA_BYTES;
 use super::turns::{NICS, PortId, Turns};
 use super::wait::{Step, Wait, Work};
-use crate::nic::{Holder, Port, Queue, Seat, SleeperId};
+use crate::nic::{Address, Holder, Kind, Port, Queue, Seat, SleeperId};
 
 /// Where a message goes.
 pub trait Destination: Unpin {
@@ -79,6 +79,12 @@ impl<D: Destination> Future for Receive<'_, D> {
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let Self { wait, work } = self.get_mut();
+        if wait.is_fresh()
+            && let Some(received) = work.sprint()
+        {
+            wait.skip();
+            return Poll::Ready(Ok(received));
+        }
         wait.poll(&work.lane.node, work, cx)
     }
 }
@@ -91,6 +97,32 @@ impl<D: Destination> Drop for Receive<'_, D> {
 }
 
 impl<D: Destination> Incoming<'_, D> {
+    /// Takes a small message straight off the link, if it is next there and comes soon.
+    #[inline]
+    fn sprint(&mut self) -> Option<(usize, usize)> {
+        let (node, channel) = (&*self.lane.node, self.lane.channel(Queue::Incoming));
+        let from = self.from.filter(|&from| from < node.world && self.destination.check().is_ok())?;
+        let mut turns = node.turns();
+        let id = node.port(&mut turns, from);
+        let is_next = turns.nic(id.nic).receivers.next_for(self.lane.id, from).is_none();
+        let (port, mut spin) = (&mut turns[id], node.manner.spin());
+        if !(is_next && port.begin_whole(channel)) {
+            return None;
+        }
+        let ([dtype, bytes], len) = port.await_whole(Address::of(channel), Kind::Paid, || spin.again())?;
+        let count = bytes as usize >> self.dtype.size().ilog2();
+        if dtype != self.dtype as u64
+            || bytes.max(1) != len as u64
+            || self.destination.prepare(from, count).is_err()
+        {
+            return None;
+        }
+        self.destination.view().write(port.whole().part(0, bytes as usize));
+        port.take_whole(len);
+        turns.flush(id);
+        Some((from, count))
+    }
+
     /// The oldest message of the lane on a port, if it has begun to arrive and no receive has it.
     #[inline]
     fn oldest(&self, port: &Port) -> Option<Seat> {

@@ -7,17 +7,20 @@ use std::time::Duration;
 use fanfold_core::memory::{Borrowed, Buffers, Loan, Side};
 use fanfold_core::{DataType, Error, Result, View};
 
-use super::node::{Lane, Node};
+use super::lane::Lane;
+use super::node::Node;
+use super::sprint;
 use super::stepper::QUOTA_BYTES;
 use super::turns::{PortId, Turns};
 use super::wait::{Step, Wait, Work};
-use crate::nic::{Kind, Payload, Queue, Seat};
+use crate::nic::{Address, Kind, Payload, Queue, Seat};
 
 /// A message on its way. If it is dropped, the receiver gets all of it or nothing.
 pub struct Transmit<'a> {
     node: &'a Node,
     wait: Wait,
-    work: Result<Outgoing<'a>, Box<Error>>,
+    /// `None` if the message went out whole when it was made.
+    work: Result<Option<Outgoing<'a>>, Box<Error>>,
 }
 
 struct Outgoing<'a> {
@@ -38,16 +41,11 @@ impl<'a> Transmit<'a> {
         timeout: Duration,
     ) -> Self {
         let node = &*lane.node;
-        let work = node.check_rank(to).and(data).map_err(Box::new).map(|data| {
-            let (mut turns, buffers) = (node.turns(), Buffers::input(data));
-            let (id, bytes) = (node.port(&mut turns, to), buffers.len(Side::Input) as u64);
-            let port = &mut turns[id];
-            let channel = port.channels.open(lane.channel(Queue::Outgoing));
-            let seat = port.channels.issue(channel);
-            port.describe(seat, [dtype as u64, bytes]);
-            port.expect(seat, bytes.max(1), 0, 0);
-            Outgoing { port: id, seat, buffers, loan: None }
-        });
+        let work = node
+            .check_rank(to)
+            .and(data)
+            .map_err(Box::new)
+            .map(|data| Outgoing::start(lane, to, dtype, data));
         Self { node, wait: Wait::new(Some(timeout)), work }
     }
 }
@@ -55,10 +53,12 @@ impl<'a> Transmit<'a> {
 impl Future for Transmit<'_> {
     type Output = Result<()>;
 
+    #[inline]
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<()>> {
         let Self { node, wait, work } = self.get_mut();
         match work {
-            Ok(work) => wait.poll(node, work, cx),
+            Ok(None) => Poll::Ready(Ok(())),
+            Ok(Some(work)) => wait.poll(node, work, cx),
             Err(cause) => Poll::Ready(Err(Error::clone(cause))),
         }
     }
@@ -67,9 +67,34 @@ impl Future for Transmit<'_> {
 impl Drop for Transmit<'_> {
     #[inline]
     fn drop(&mut self) {
-        if let Ok(work) = &mut self.work {
+        if let Ok(Some(work)) = &mut self.work {
             self.wait.cancel(self.node, work);
         }
+    }
+}
+
+impl<'a> Outgoing<'a> {
+    /// Sends a small message at once if nothing is before it, and otherwise gives it a ticket.
+    fn start(lane: &Lane, to: usize, dtype: DataType, data: Borrowed<'a>) -> Option<Self> {
+        let (mut turns, mut buffers) = (lane.node.turns(), Buffers::input(data));
+        let (id, channel) = (lane.node.port(&mut turns, to), lane.channel(Queue::Outgoing));
+        let (port, bytes) = (&mut turns[id], buffers.len(Side::Input));
+        let label = [dtype as u64, bytes as u64];
+        if port.begin_whole(channel)
+            && sprint::is_small(bytes, &buffers)
+            && port.send_whole(Address::of(channel), Kind::Paid, label, Payload::or_signal(buffers.views().0))
+        {
+            turns.flush(id);
+            if turns[id].is_flushed() {
+                return None;
+            }
+        }
+        let port = &mut turns[id];
+        let channel = port.channels.open(channel);
+        let seat = port.channels.issue(channel);
+        port.adopt(seat, label);
+        port.expect(seat, bytes.max(1) as u64, 0, 0);
+        Some(Self { port: id, seat, buffers, loan: None })
     }
 }
 

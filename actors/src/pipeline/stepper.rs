@@ -88,12 +88,11 @@ struct Visit<'v, 'a> {
 }
 
 impl<'a> Stepper<'a> {
-    /// Starts `program` on the ticket's conversations, which must be those of its ports.
-    #[inline]
+    /// Starts `program` at `stage` on the ticket's conversations, which must be those of its ports.
     pub fn start(
         turns: &mut Turns<'_>,
         ticket: &Ticket<'_>,
-        program: &'a Program,
+        (program, stage): (&'a Program, usize),
         shape: Shape<'a>,
         arithmetic: Arithmetic,
     ) -> Self {
@@ -113,11 +112,10 @@ impl<'a> Stepper<'a> {
             0 => Vec::new(),
             bytes => ticket.lane.node.scratch.take(bytes),
         };
-        Self { program, layout, arithmetic, step: 0, stage: 0, done: 0, scratch }
+        Self { program, layout, arithmetic, step: 0, stage, done: 0, scratch }
     }
 
     /// `loans` gets the loan of each side of `buffers` that peers are told to read in place.
-    #[inline]
     pub fn advance(
         &mut self,
         turns: &mut Turns<'_>,
@@ -200,9 +198,7 @@ impl<'a> Stepper<'a> {
                     let (source, target) =
                         (visit.source(from, self.done), visit.target(span, runs, self.done));
                     let len = source.len().min(target.len());
-                    if source.as_ptr() != target.as_ptr() {
-                        target.write(source.part(0, len));
-                    }
+                    target.write(source.part(0, len));
                     len
                 }
                 Op::Scale { from, .. } => {

@@ -1,4 +1,4 @@
-//! A collective's place in its lane: a conversation with each neighbour, taken when the call is made.
+//! A collective's place in its lane: a conversation with each neighbour.
 
 use std::time::Duration;
 
@@ -6,10 +6,10 @@ use fanfold_core::memory::Loan;
 use fanfold_core::{Error, Result, View};
 use smallvec::SmallVec;
 
-use super::node::Lane;
+use super::lane::Lane;
 use super::turns::{PortId, Turns};
 use super::wait::Wait;
-use crate::nic::{ChannelId, Kind, Label, LaneId, Queue, Realm, Seat};
+use crate::nic::{ChannelId, Kind, LaneId, Queue, Realm, Seat};
 
 /// How long a call that is overdue waits to learn which rank is at fault, when its own neighbours
 /// have all entered the call. Those that are running answer well within this.
@@ -35,20 +35,9 @@ struct Inquiry {
 }
 
 impl<'a> Ticket<'a> {
-    #[inline]
-    fn take(lane: &'a Lane, turns: &mut Turns<'_>) -> Self {
-        let mut ticket = Self::none(lane);
-        for &port in ticket.ports {
-            let channels = &mut turns[port].channels;
-            let channel = channels.open(lane.channel(Queue::Collectives));
-            ticket.seats.push(channels.issue(channel));
-        }
-        ticket
-    }
-
-    #[inline]
-    fn none(lane: &'a Lane) -> Self {
-        Self { lane, ports: &lane.node.neighbours, seats: SmallVec::new(), private: 0, inquiry: None }
+    /// A ticket with the seats of the lane's neighbours.
+    pub fn new(lane: &'a Lane, seats: impl Iterator<Item = Seat>) -> Self {
+        Self { lane, ports: &lane.node.neighbours, seats: seats.collect(), private: 0, inquiry: None }
     }
 
     fn private_channel(&self) -> ChannelId {
@@ -79,11 +68,6 @@ impl<'a> Ticket<'a> {
     #[inline]
     pub fn seats(&self) -> impl Iterator<Item = (PortId, Seat)> {
         self.ports.iter().copied().zip(self.seats.iter().copied())
-    }
-
-    #[inline]
-    pub fn describe(&self, turns: &mut Turns<'_>, label: Label) {
-        self.seats().for_each(|(port, seat)| turns[port].describe(seat, label));
     }
 
     #[inline]
@@ -171,14 +155,7 @@ impl<'a> Ticket<'a> {
     /// Closes the lane, and leaves `loans` with the ports for as long as the peers may touch them.
     #[cold]
     pub fn fail(&mut self, turns: &mut Turns<'_>, cause: &Error, loans: &[Option<Loan>]) {
-        let cause = match cause {
-            Error::Mismatch { .. }
-            | Error::Cancelled { .. }
-            | Error::Failed { .. }
-            | Error::Timeout { .. }
-            | Error::PeerGone { .. } => cause.clone(),
-            local => Error::Failed { rank: self.lane.node.rank, cause: local.to_string() },
-        };
+        let cause = self.lane.node.for_peers(cause);
         for (port, seat) in self.seats() {
             turns[port].close_lane(seat.channel, &cause);
             loans.iter().flatten().for_each(|loan| turns[port].hold(seat, loan));
@@ -188,95 +165,11 @@ impl<'a> Ticket<'a> {
 
     /// Answers for a call with invalid arguments. If every rank refuses it, the lane stays open.
     #[cold]
-    pub fn refuse(&mut self, turns: &mut Turns<'_>, cause: &Error) {
+    pub fn refuse(self, turns: &mut Turns<'_>, cause: &Error) {
         let cause = Error::Failed { rank: self.lane.node.rank, cause: cause.to_string() };
         for (port, seat) in self.seats() {
             turns[port].refuse(seat, &cause);
             turns.flush(port);
-        }
-        self.seats.clear();
-    }
-}
-
-/// A call's place in its lane. Dropping it unused closes the lane.
-pub struct Reservation<'a> {
-    pub(super) ticket: Ticket<'a>,
-    pub(super) rare: Option<Box<Rare<'a>>>,
-}
-
-pub(super) enum Rare<'a> {
-    /// The call will not run, and has given up its place.
-    Failed(Error),
-    /// The first ticket goes to agreeing on a private lane, for links outside the fixed graph. Those
-    /// carry only some of the lane's calls, so after a mismatch their tickets would be out of step.
-    SecondTicket(Ticket<'a>),
-}
-
-impl<'a> Reservation<'a> {
-    /// Takes the next place in `lane`. Every rank must pass the same `leaves_graph`, which must be true
-    /// if the call may use links outside the fixed graph.
-    #[inline]
-    pub fn new(lane: &'a Lane, leaves_graph: bool) -> Self {
-        let (mut turns, id) = (lane.node.turns(), lane.channel(Queue::Collectives));
-        let is_closed = lane.node.neighbours.iter().any(|&port| turns[port].closure(id).is_some());
-        if is_closed || turns.nics().any(|(_, nic)| nic.ended().is_some()) {
-            return Self::closed(lane, &mut turns);
-        }
-        let ticket = Ticket::take(lane, &mut turns);
-        Self {
-            ticket,
-            rare: leaves_graph.then(|| Box::new(Rare::SecondTicket(Ticket::take(lane, &mut turns)))),
-        }
-    }
-
-    #[cold]
-    fn closed(lane: &'a Lane, turns: &mut Turns<'_>) -> Self {
-        let ended = turns.nics().find_map(|(_, nic)| nic.ended().cloned());
-        let cause = ended.or_else(|| lane.spread_closure(turns)).unwrap_or(Error::Closed);
-        Self { ticket: Ticket::none(lane), rare: Some(Box::new(Rare::Failed(cause))) }
-    }
-
-    /// Gives up the place because the call's arguments are invalid, and returns the call's error.
-    #[cold]
-    pub fn refuse(&mut self, cause: Error) -> Error {
-        let lane = self.ticket.lane;
-        self.refuse_in(&mut lane.node.turns(), cause)
-    }
-
-    /// Closes the lane because this rank cannot go on with a call of several steps, and returns `cause`.
-    #[cold]
-    pub fn abandon(&mut self, cause: Error) -> Error {
-        let lane = self.ticket.lane;
-        self.fail(&mut lane.node.turns(), &cause, &[]);
-        cause
-    }
-
-    #[cold]
-    pub(super) fn refuse_in(&mut self, turns: &mut Turns<'_>, cause: Error) -> Error {
-        match self.rare.as_deref() {
-            // A rank that refused before it chose a plan has taken only one ticket.
-            Some(Rare::SecondTicket(_)) => self.fail(turns, &cause, &[]),
-            _ => self.ticket.refuse(turns, &cause),
-        }
-        self.rare = Some(Box::new(Rare::Failed(cause.clone())));
-        cause
-    }
-
-    #[cold]
-    pub(super) fn fail(&mut self, turns: &mut Turns<'_>, cause: &Error, loans: &[Option<Loan>]) {
-        self.ticket.fail(turns, cause, loans);
-        if let Some(Rare::SecondTicket(second)) = self.rare.as_deref_mut() {
-            second.fail(turns, cause, &[]);
-        }
-    }
-}
-
-impl Drop for Reservation<'_> {
-    #[inline]
-    fn drop(&mut self) {
-        if !self.ticket.seats.is_empty() {
-            let node = &self.ticket.lane.node;
-            self.fail(&mut node.turns(), &Error::Cancelled { rank: node.rank }, &[]);
         }
     }
 }

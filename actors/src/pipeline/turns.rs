@@ -27,7 +27,7 @@ pub struct Turns<'a> {
 }
 
 impl<'a> Turns<'a> {
-    #[inline]
+    #[inline(always)]
     pub fn take([first, second]: &'a Nics) -> Self {
         Self {
             turns: [first.as_ref().map(|nic| nic.turn()), second.as_ref().map(|nic| nic.turn())],
@@ -38,6 +38,15 @@ impl<'a> Turns<'a> {
     #[inline]
     pub fn nic(&mut self, nic: u32) -> &mut Nic {
         self.turns[nic as usize].as_mut().expect("a node has the NICs that its peers are on")
+    }
+
+    /// The node's NIC, if it has just one.
+    #[inline(always)]
+    pub fn only_nic(&mut self) -> Option<&mut Nic> {
+        match &mut self.turns {
+            [Some(nic), None] | [None, Some(nic)] => Some(nic),
+            _ => None,
+        }
     }
 
     /// The NIC that keeps what concerns them all.

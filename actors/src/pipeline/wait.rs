@@ -19,6 +19,9 @@ use crate::nic::SleeperId;
 const SLICE: Duration = Duration::from_micros(30);
 /// The effort between looks at the clock, where one fruitless attempt on shared memory counts 1.
 const EFFORT_PER_LOOK: u32 = 128;
+/// What a small call spends before it turns to the general pipeline: a few microseconds on shared
+/// memory, and a round trip on a fast network.
+const SPRINT_EFFORT: u32 = 512;
 const EFFORT_OF_A_SYSTEM_CALL: u32 = 8;
 const BYTES_PER_EFFORT: usize = 1 << 10;
 /// How long a call waits awake. Waking costs tens of microseconds, so the upper bound keeps ranks that
@@ -83,6 +86,24 @@ impl Manner {
         }
     }
 
+    /// How a call that has just started may spin before it turns to the general pipeline.
+    #[inline(always)]
+    pub fn spin(&self) -> Spin<'_> {
+        Spin { manner: self, effort: 0 }
+    }
+
+    /// Waits a moment before another attempt, and returns the effort of that.
+    #[inline(always)]
+    fn relax(&self) -> u32 {
+        if self.crowded {
+            std::thread::yield_now()
+        } else {
+            std::hint::spin_loop()
+        }
+        self.effort_per_attempt
+    }
+
+    #[inline(always)]
     fn may_spin(&self) -> bool {
         COMPANY.get() == 0 && self.clock == Clock::Real
     }
@@ -92,6 +113,25 @@ impl Manner {
         let halved = (self.patience_micros.load(Ordering::Relaxed) / 2).max(least);
         let patience = if waited.as_micros() > most.into() { halved } else { most };
         self.patience_micros.store(patience, Ordering::Relaxed);
+    }
+}
+
+/// See [`Manner::spin`].
+pub struct Spin<'a> {
+    manner: &'a Manner,
+    effort: u32,
+}
+
+impl Spin<'_> {
+    /// Waits a moment and returns true, unless the call has waited enough.
+    #[inline(always)]
+    pub fn again(&mut self) -> bool {
+        if self.effort == 0 && (PENDING.get() != 0 || !self.manner.may_spin()) || self.effort >= SPRINT_EFFORT
+        {
+            return false;
+        }
+        self.effort += self.manner.relax();
+        true
     }
 }
 
@@ -125,6 +165,18 @@ impl Wait {
     #[inline]
     pub fn new(timeout: Option<Duration>) -> Self {
         Self { timeout, times: None, sleepers: [None; NICS], concluded: false }
+    }
+
+    /// Whether the call has yet to be polled.
+    #[inline]
+    pub fn is_fresh(&self) -> bool {
+        self.times.is_none() && !self.concluded
+    }
+
+    /// Notes that the call has finished without holding anything.
+    #[inline]
+    pub fn skip(&mut self) {
+        self.concluded = true;
     }
 
     /// How long ago the call first had to wait.
@@ -187,6 +239,9 @@ impl Wait {
     #[inline]
     fn conclude(&mut self, turns: &mut Turns<'_>, work: &mut impl Work, failure: Option<&Error>) {
         self.concluded = true;
+        if PENDING.get() == self.identity() {
+            PENDING.set(0);
+        }
         work.conclude(turns, self, failure);
         for (nic, sleeper) in (0..).zip(self.sleepers) {
             if let Some(sleeper) = sleeper {
@@ -217,12 +272,7 @@ impl Wait {
                 }
                 Step::Stuck if !node.manner.may_spin() => true,
                 Step::Stuck => {
-                    effort += node.manner.effort_per_attempt;
-                    if node.manner.crowded {
-                        std::thread::yield_now()
-                    } else {
-                        std::hint::spin_loop()
-                    }
+                    effort += node.manner.relax();
                     true
                 }
             };

@@ -33,6 +33,13 @@ impl Kernel {
         Self::with_instruction_set(InstructionSet::best(), dtype, op, world)
     }
 
+    /// Like [`new`](Self::new), without the reason for a failure.
+    #[inline(always)]
+    pub fn find(dtype: DataType, op: ReduceOp, world: usize) -> Option<Self> {
+        let entry = InstructionSet::best().entry(dtype, op)?;
+        (1..=MAX_WORLD).contains(&world).then_some(Self { entry, world: world as u32 })
+    }
+
     /// Like [`new`](Self::new), for comparing one instruction set with another.
     #[inline]
     pub fn with_instruction_set(
@@ -60,7 +67,7 @@ impl Kernel {
     ///
     /// # Panics
     /// Unless there are 1 to [`MAX_OPERANDS`] sources and targets, each holding `count` values.
-    #[inline]
+    #[inline(always)]
     pub fn reduce(&self, count: usize, sources: &[Source<'_>], targets: &[ViewMut<'_>], width: Width) {
         if let ([a, b], [first] | [first, _]) = (sources, targets)
             && self.size_at(a.width) == self.size_at(b.width)

@@ -88,11 +88,18 @@ impl Custom {
             };
             let description = describe::<T>(Collective::Custom, self.digest as usize, count);
             let (recipe, shape) = (Recipe::Program(&self.program), Shape::whole(count));
-            Ok(Job { description, dtype: T::TYPE, recipe, shape, memory: apart(input, output)? })
+            Ok(Job {
+                description,
+                dtype: T::TYPE,
+                factor: None,
+                recipe,
+                shape,
+                memory: apart(input, output)?,
+            })
         })();
         Reduction::new(match job {
             Ok(job) => {
-                Call::new(Reservation::new(&comm.lane, job.leaves_graph(comm.node())), job, comm.timeout)
+                Call::new(Reservation::new(&comm.lane, job.leaves_graph(comm.node())), job, &comm.timeout)
             }
             Err(cause) => Call::refused(&comm.lane, cause),
         })

@@ -17,7 +17,7 @@ use crate::{Communicator, Steps};
 
 impl Communicator {
     /// Takes the next place in the lane for a collective. `arguments` gives its shape and memory.
-    #[inline]
+    #[inline(always)]
     fn call<'a, T: Element>(
         &'a self,
         kind: Collective,
@@ -28,7 +28,7 @@ impl Communicator {
         match node.check_rank(root).and_then(|()| arguments()) {
             Ok((shape, memory)) => {
                 let job = Job::new(node, describe::<T>(kind, root, shape.count), shape, memory);
-                Call::new(Reservation::new(&self.lane, job.leaves_graph(node)), job, self.timeout)
+                Call::new(Reservation::new(&self.lane, job.leaves_graph(node)), job, &self.timeout)
             }
             Err(cause) => Call::refused(&self.lane, cause),
         }

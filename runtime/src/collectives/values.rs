@@ -34,14 +34,14 @@ impl Communicator {
             let memory = Memory::Host(Buffers::in_place((&mut len[..]).into()));
             let job =
                 Job::new(node, describe::<u64>(Collective::Broadcast, root, 1), Shape::whole(1), memory);
-            Call::new(first, Job { description, ..job }, self.timeout).await?;
+            Call::new(first, Job { description, ..job }, &self.timeout).await?;
 
             let len = len[0] as usize;
             grow(&mut bytes, len).map_err(|cause| second.abandon(cause))?;
             let memory = Memory::Host(Buffers::in_place((&mut bytes[..]).into()));
             let job =
                 Job::new(node, describe::<u8>(Collective::Broadcast, root, len), Shape::whole(len), memory);
-            Call::new(second, Job { description, ..job }, self.timeout).await?;
+            Call::new(second, Job { description, ..job }, &self.timeout).await?;
             decode(root, &bytes)
         })
     }
@@ -70,7 +70,7 @@ impl Communicator {
             let memory = Memory::Host(Buffers::apart(len[..].into(), (&mut lens[..]).into()));
             let shape = Shape { input: Blocks::Own(1), ..Shape::whole(1) };
             let job = Job::new(node, describe::<u64>(Collective::AllGather, 0, 1), shape, memory);
-            Call::new(first, Job { description, ..job }, self.timeout).await?;
+            Call::new(first, Job { description, ..job }, &self.timeout).await?;
 
             let lens: Vec<usize> = lens.into_iter().map(|len| len as usize).collect();
             let (offsets, count) = (self.offsets(&lens)?, lens.iter().copied().max().unwrap_or(0));
@@ -79,7 +79,7 @@ impl Communicator {
             let memory = Memory::Host(Buffers::apart(own[..].into(), (&mut all[..]).into()));
             let shape = Shape { count, input: Blocks::Own(own.len()), output: Blocks::Varied(&offsets) };
             let job = Job::new(node, describe::<u8>(Collective::AllGatherV, 0, 0), shape, memory);
-            Call::new(second, Job { description, ..job }, self.timeout).await?;
+            Call::new(second, Job { description, ..job }, &self.timeout).await?;
             offsets.windows(2).enumerate().map(|(rank, ends)| decode(rank, &all[ends[0]..ends[1]])).collect()
         })
     }

@@ -102,7 +102,7 @@ impl Communicator {
             let both = Memory::Host(Buffers::apart(mine[..].into(), (&mut theirs[..]).into()));
             let job =
                 Job::new(self.node(), describe::<u64>(Collective::AllToAll, 0, 1), Shape::whole(1), both);
-            Call::new(first, Job { description, ..job }, self.timeout).await?;
+            Call::new(first, Job { description, ..job }, &self.timeout).await?;
 
             let theirs: Vec<usize> = theirs.into_iter().map(|count| count as usize).collect();
             let received = self.offsets(&theirs)?;
@@ -113,8 +113,12 @@ impl Communicator {
             }
             let count = counts.iter().chain(&theirs).copied().max().unwrap_or(0);
             let shape = Shape { count, input: Blocks::Varied(&sent), output: Blocks::Varied(&received) };
-            Call::new(second, Job::new(self.node(), description, shape, Memory::Host(buffers)), self.timeout)
-                .await?;
+            Call::new(
+                second,
+                Job::new(self.node(), description, shape, Memory::Host(buffers)),
+                &self.timeout,
+            )
+            .await?;
             Ok(theirs)
         })
     }
@@ -146,7 +150,7 @@ impl Communicator {
             let (input, output) = if all == Side::Input { (parts, own) } else { (own, parts) };
             let shape = Shape { count: counts.iter().copied().max().unwrap_or(0), input, output };
             let job = Job::new(self.node(), description, shape, Memory::Host(buffers));
-            Call::new(place, job, self.timeout).await.map_err(|cause| self.with_counts(cause, counts))
+            Call::new(place, job, &self.timeout).await.map_err(|cause| self.with_counts(cause, counts))
         })
     }
 

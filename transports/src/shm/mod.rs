@@ -118,6 +118,7 @@ impl Link for ShmLink {
         Ok(true)
     }
 
+    #[inline(always)]
     fn peek(&mut self) -> io::Result<Option<(&Header, usize)>> {
         if !self.peeked {
             let Some(frame) = self.queue.front() else {
@@ -147,6 +148,7 @@ impl Link for ShmLink {
         whole.part(self.read, len - self.read)
     }
 
+    #[inline(always)]
     fn consume(&mut self, bytes: usize) {
         assert!(self.peeked, "a frame is peeked before it is consumed");
         let (place, len) = self.place_and_len();
@@ -155,7 +157,7 @@ impl Link for ShmLink {
             return;
         }
         self.peeked = false;
-        self.queue.consume((place < SLOTS).then_some(place));
+        self.queue.consume((place < SLOTS).then_some(place), place == LENT);
     }
 
     fn arm(&mut self, interest: Interest) -> io::Result<()> {

@@ -139,16 +139,23 @@ impl Queue {
     }
 
     /// Lets go of the frame that [`Self::front`] returned, and of the slot that came with it.
+    ///
+    /// News costs a fence, so the peer gets it only for what it may be waiting for: a frame that it
+    /// `lent`, a slot, or now and then the entries.
     #[inline]
-    pub fn consume(&mut self, slot: Option<u8>) {
+    pub fn consume(&mut self, slot: Option<u8>, lent: bool) {
+        self.consumed += 1;
+        let mut is_news = lent || self.consumed.is_multiple_of(ENTRIES.div_ceil(8));
         match slot {
             Some(slot) if self.slots.len() < KEPT_SLOTS => self.slots.push(slot),
-            Some(slot) => _ = self.region.ours().returned.0.fetch_or(1 << slot, Ordering::Release),
+            Some(slot) => {
+                self.region.ours().returned.0.fetch_or(1 << slot, Ordering::Release);
+                is_news = true;
+            }
             None => {}
         }
-        self.consumed += 1;
         self.region.ours().consumed.0.store(self.consumed, Ordering::Release);
-        self.news |= ROOM;
+        self.news |= if is_news { ROOM } else { 0 };
     }
 
     /// Whether the peer is armed for what was published or consumed since the last call. If so it is

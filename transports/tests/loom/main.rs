@@ -68,7 +68,7 @@ impl End {
             assert_eq!(self.queue.region().slot(slot).get(), value);
         }
         read_payload();
-        self.queue.consume(slot);
+        self.queue.consume(slot, false);
         self.flush();
     }
 

@@ -190,6 +190,7 @@ impl Port {
             return self.send_credit_if_due();
         };
         let inflow = &mut self.channels[seat].inflow;
+        inflow.peers_ticket = frame.ticket;
         inflow.charged += u32::from(frame.charge);
         inflow.granted = inflow.granted.max(u64::from(frame.charge) * UNIT_BYTES);
         inflow.needs_grants = frame.kind == Kind::Unpaid;
@@ -217,7 +218,6 @@ impl Port {
             self.alerts.push(Alert::Receiver(frame.channel.lane));
         }
         if !std::mem::replace(&mut conversation.inflow.heard, true) {
-            conversation.inflow.peers_ticket = frame.ticket;
             if conversation.holder == Holder::Refusal {
                 self.end(seat);
                 return None;
@@ -315,7 +315,6 @@ impl Port {
         }
     }
 
-    #[inline]
     pub(super) fn discard_incoming(&mut self, seat: Seat) {
         if self.head == Head::DataFor(seat) {
             self.head = Head::Unwanted;

@@ -6,6 +6,7 @@
 mod closing;
 mod incoming;
 mod outgoing;
+mod whole;
 
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, VecDeque};
@@ -15,6 +16,7 @@ use fanfold_core::{Description, Error, Result, View};
 use fanfold_transports::{Header, Interest, Link};
 
 pub use self::outgoing::Payload;
+use self::whole::Passed;
 use super::budget::Budget;
 use super::channel::{Channels, Seat};
 use super::conversation::{Backlog, Conversation, Hitch, Holder};
@@ -70,6 +72,7 @@ pub struct Port {
     awaiting_flush: BinaryHeap<Reverse<(u64, SleeperId)>>,
     awaiting_bell: Vec<SleeperId>,
     awaiting_credit: Vec<SleeperId>,
+    pub passed: Passed,
     pub alerts: Vec<Alert>,
     pub armed: Option<Interest>,
     /// A caller has read from the link since the actor's task last looked.
@@ -99,6 +102,7 @@ impl Port {
             awaiting_flush: BinaryHeap::new(),
             awaiting_bell: Vec::new(),
             awaiting_credit: Vec::new(),
+            passed: Passed::default(),
             alerts: Vec::new(),
             armed: None,
             attended: false,
@@ -128,7 +132,7 @@ impl Port {
     }
 
     /// Says what this rank's call is. A peer that calls something else closes the lane.
-    #[inline]
+    #[inline(always)]
     pub fn describe(&mut self, seat: Seat, label: Label) {
         let conversation = &mut self.channels[seat];
         conversation.described = true;
@@ -204,7 +208,7 @@ impl Port {
     }
 
     /// Ends this rank's part in a conversation.
-    #[inline]
+    #[inline(always)]
     pub fn end(&mut self, seat: Seat) {
         self.mark_ended(seat);
         self.channels.tidy(seat.channel);
@@ -218,15 +222,18 @@ impl Port {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn mark_ended(&mut self, seat: Seat) {
-        self.discard_incoming(seat);
         let conversation = &mut self.channels[seat];
         conversation.holder = Holder::Ended;
         self.budget.release(std::mem::take(&mut conversation.inflow.charged));
+        if conversation.inflow.backlog.is_some() || self.head != Head::Unread {
+            self.discard_incoming(seat);
+        }
     }
 
     /// Maps `len` bytes at `offset` of the peer's heap.
+    #[inline]
     pub fn reach(&mut self, offset: u64, len: usize) -> Result<()> {
         let Some(heap) = self.link.as_mut().and_then(|link| link.shared_heap()) else {
             return Err(self.gone.clone().unwrap_or(Error::Closed));
@@ -235,10 +242,14 @@ impl Port {
             .map_err(|cause| Error::system(format!("map rank {}'s buffer", self.peer), cause))
     }
 
-    /// The peer's heap, for as long as the peer holds its buffers ready for this conversation.
-    pub fn peer_heap(&self, seat: Seat) -> Option<&MappedFile> {
-        let is_open = self.gone.is_none() && self.channels[seat].fault.is_none();
-        self.link.as_ref().filter(|_| is_open)?.peer_heap()
+    #[inline]
+    pub fn peer_heap(&self) -> Option<&MappedFile> {
+        self.link.as_ref()?.peer_heap()
+    }
+
+    /// Whether neither end has closed the conversation's lane or the link.
+    pub fn is_open(&self, seat: Seat) -> bool {
+        self.gone.is_none() && self.channels[seat].fault.is_none()
     }
 
     /// Acknowledges the bell, and returns whether the peer has hung up.

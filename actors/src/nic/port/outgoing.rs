@@ -26,7 +26,7 @@ pub struct Payload<'a> {
     pub heap_offset: Option<u64>,
 }
 
-impl Payload<'_> {
+impl<'a> Payload<'a> {
     /// Below this, copying is faster than waiting to hear that the peer has read the original.
     pub const LEAST_LENT_BYTES: usize = 32 << 10;
 
@@ -34,6 +34,12 @@ impl Payload<'_> {
     #[inline]
     pub fn signal() -> Self {
         Self { bytes: View::from(&[0u8][..]), heap_offset: None }
+    }
+
+    /// `bytes`, or those of a signal if there are none.
+    #[inline(always)]
+    pub fn or_signal(bytes: View<'a>) -> View<'a> {
+        if bytes.is_empty() { Self::signal().bytes } else { bytes }
     }
 }
 
@@ -132,8 +138,14 @@ impl Port {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn grant(&mut self, seat: Seat) {
+        if self.channels[seat].inflow.needs_grants {
+            self.send_grant_if_due(seat);
+        }
+    }
+
+    fn send_grant_if_due(&mut self, seat: Seat) {
         let conversation = &mut self.channels[seat];
         if let Some(limit) = conversation.inflow.take_grant().filter(|_| conversation.fault.is_none()) {
             let ticket = conversation.inflow.peers_ticket;
@@ -194,8 +206,13 @@ impl Port {
         self.accepted += 1;
     }
 
-    #[inline]
+    #[inline(always)]
     fn empty_outbox(&mut self) -> bool {
+        self.outbox.is_empty() || self.send_queued()
+    }
+
+    #[cold]
+    fn send_queued(&mut self) -> bool {
         while let Some((header, payload)) = self.outbox.front() {
             if !self.link.as_mut().is_some_and(|link| link.send(header, payload[..].into()).unwrap_or(false))
             {
@@ -212,7 +229,7 @@ impl Port {
     }
 
     /// Pushes out what is queued. It must follow every use of the port, or the peer may sleep on.
-    #[inline]
+    #[inline(always)]
     pub fn flush(&mut self) {
         self.empty_outbox();
         let Some(link) = &mut self.link else { return };
