@@ -115,7 +115,7 @@ pub(crate) async fn on_control_thread<T: Send + 'static>(
 fn name_limit(error: Error) -> Error {
     let exhausted = std::io::Error::from(Errno::MFILE).to_string();
     match error {
-        Error::System { action, cause } if cause.ends_with(&exhausted) => {
+        Error::System { action, cause } if cause.contains(&exhausted) => {
             Error::system(action, format!("{cause}: raise `ulimit -n`"))
         }
         other => other,

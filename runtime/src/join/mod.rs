@@ -86,7 +86,7 @@ impl Builder {
         Self { secret: Some(Secret::from(secret.as_ref().to_vec())), ..self }
     }
 
-    /// The one TCP port that this rank listens on, if it needs any. Otherwise `FANFOLD_PORT`, or a free one.
+    /// The one TCP port that this rank listens on, if it needs any. Otherwise `FANFOLD_LISTEN_PORT`, or a free one.
     pub fn port(self, port: u16) -> Self {
         Self { port: Some(port), ..self }
     }

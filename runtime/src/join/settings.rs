@@ -15,7 +15,8 @@ use super::launcher::Launcher;
 const RANK: &str = "FANFOLD_RANK";
 const WORLD_SIZE: &str = "FANFOLD_WORLD_SIZE";
 const RENDEZVOUS: &str = "FANFOLD_RENDEZVOUS";
-pub(super) const PORT: &str = "FANFOLD_PORT";
+/// Kubernetes would set `FANFOLD_PORT` itself, beside a Service called fanfold.
+pub(super) const PORT: &str = "FANFOLD_LISTEN_PORT";
 const ADVERTISE: &str = "FANFOLD_ADVERTISE";
 const TRANSPORTS: &str = "FANFOLD_TRANSPORTS";
 

@@ -186,7 +186,9 @@ fn worth_retrying(refusals: Refusals, at: &Rendezvous, key: &Key) -> Result<Stri
                 return Err(Error::WrongSecret { peer: format!("rank 0 at {at}{}", key.caveat()) });
             }
             _ => {
-                return Err(Error::Join { problem: format!("rank 0 is not at {at}: {why}: use a free port") });
+                return Err(Error::Join {
+                    problem: format!("rank 0 is not at {at}: {why}: use a free port"),
+                });
             }
         }
     }

@@ -51,8 +51,8 @@ fn a_bad_setting_is_named() {
         ("RANK=0;WORLD_SIZE=4;LOCAL_WORLD_SIZE=2;MASTER_PORT=1", "FANFOLD_RENDEZVOUS: not set"),
         ("RANK=0;WORLD_SIZE=2;LOCAL_WORLD_SIZE=2", "FANFOLD_RENDEZVOUS: not set"),
         ("SLURM_PROCID=0;SLURM_STEP_NUM_TASKS=2;SLURM_STEP_NUM_NODES=2;SLURM_JOB_ID=1", "FANFOLD_RENDEZVOUS"),
-        ("FANFOLD_PORT=0", "FANFOLD_PORT: \"0\" has no port from 1"),
-        ("FANFOLD_PORT=9-8", "FANFOLD_PORT: \"9-8\" ends before it starts"),
+        ("FANFOLD_LISTEN_PORT=0", "FANFOLD_LISTEN_PORT: \"0\" has no port from 1"),
+        ("FANFOLD_LISTEN_PORT=9-8", "FANFOLD_LISTEN_PORT: \"9-8\" ends before it starts"),
         ("FANFOLD_ADVERTISE=::", "FANFOLD_ADVERTISE: \"::\" has a wildcard"),
         ("FANFOLD_TRANSPORTS=shm,udp", "FANFOLD_TRANSPORTS: \"udp\" is not a transport"),
         ("FANFOLD_TRANSPORTS= , ", "FANFOLD_TRANSPORTS: the list is empty"),
@@ -73,10 +73,10 @@ fn transports_may_be_typed_loosely() {
 #[test]
 fn ports_and_advertised_addresses_may_be_typed_loosely() {
     let settings =
-        resolve(Builder::default(), "FANFOLD_PORT= 7411 - 7418\r;FANFOLD_ADVERTISE=fd00::7 ").unwrap();
+        resolve(Builder::default(), "FANFOLD_LISTEN_PORT= 7411 - 7418\r;FANFOLD_ADVERTISE=fd00::7 ").unwrap();
     assert_eq!(settings.ports, Some(7411..=7418));
     assert_eq!(settings.advertise, Some((Host::Ip("fd00::7".parse().unwrap()), None)));
-    let settings = resolve(Builder::default().port(1).advertise("Gate:2"), "FANFOLD_PORT=x").unwrap();
+    let settings = resolve(Builder::default().port(1).advertise("Gate:2"), "FANFOLD_LISTEN_PORT=x").unwrap();
     assert_eq!(
         (settings.ports, settings.advertise),
         (Some(1..=1), Some((Host::Name("gate".into()), Some(2))))
