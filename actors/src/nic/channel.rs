@@ -33,6 +33,8 @@ pub struct Channel {
     next: u32,
     furthest_sent: u32,
     furthest_heard: u32,
+    /// The peer is overdue in a call that this rank has finished, so it is not to blame for the next.
+    pub peer_is_held_up: bool,
     /// Why the lane is closed: for its present use, then for later ones that the peer has got to.
     pub closures: VecDeque<Arc<Error>>,
     /// `Close` frames that the peer has yet to answer. Until it has, its frames are stale.
@@ -50,6 +52,7 @@ impl Channel {
             next: 0,
             furthest_sent: 0,
             furthest_heard: 0,
+            peer_is_held_up: false,
             closures: VecDeque::new(),
             unanswered: 0,
             loans: Vec::new(),
@@ -65,6 +68,7 @@ impl Channel {
         self.next = self.first.wrapping_add(self.conversations.len() as u32);
         self.furthest_sent = self.next.wrapping_sub(1);
         self.furthest_heard = self.furthest_sent;
+        self.peer_is_held_up = false;
     }
 
     #[inline]

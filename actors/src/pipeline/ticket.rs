@@ -11,8 +11,8 @@ use super::turns::{PortId, Turns};
 use super::wait::Wait;
 use crate::nic::{ChannelId, Kind, LaneId, Queue, Realm, Seat};
 
-/// How long a call that is overdue waits to learn which rank is at fault, when its own neighbours
-/// have all entered the call. Those that are running answer well within this.
+/// How long a call that is overdue waits to learn which rank is at fault. Those that are running
+/// answer well within this.
 const INQUIRY: Duration = Duration::from_millis(150);
 
 /// The neighbours of a rank in a world of 4,096.
@@ -94,7 +94,16 @@ impl<'a> Ticket<'a> {
     /// so a closed lane is the better explanation.
     pub fn check(&self, turns: &Turns<'_>) -> Result<()> {
         let failures = self.seats().filter_map(|(port, seat)| turns[port].check(seat).err());
-        failures.min_by_key(|failure| matches!(failure, Error::PeerGone { .. })).map_or(Ok(()), Err)
+        let failure = failures.min_by_key(|failure| matches!(failure, Error::PeerGone { .. }));
+        failure.or_else(|| self.stranded(turns)).map_or(Ok(()), Err)
+    }
+
+    /// A rank that failed before it left the graph tells only its neighbours. So while a rank outside
+    /// the graph is silent, a closed lane counts even on a link that the call is done with.
+    fn stranded(&self, turns: &Turns<'_>) -> Option<Error> {
+        let neighbours = self.lane.node.neighbours.len();
+        self.seats().skip(neighbours).find(|&(port, seat)| !turns[port].channels[seat].inflow.heard)?;
+        self.seats().find_map(|(port, seat)| turns[port].channels[seat].fault.as_deref().cloned())
     }
 
     /// Past the deadline, finds the rank at fault. Only its neighbours can tell, so the question spreads
@@ -112,19 +121,25 @@ impl<'a> Ticket<'a> {
         let Some(inquiry) = self.inquiry.as_deref() else { return Ok(()) };
         let neighbours = || self.seats().take(self.lane.node.neighbours.len());
         let inflow = |&(port, seat): &(PortId, Seat)| &turns[port].channels[seat].inflow;
-        let owes = |seat: &(PortId, Seat)| !turns[seat.0].channels[seat.1].is_complete();
-        let absent = neighbours().find(|seat| !inflow(seat).heard);
-        let silent =
-            self.seats().filter(|seat| inflow(seat).overdue.is_none()).min_by_key(|seat| !owes(seat));
-        // A rank that only waits for the answer gives it time to arrive.
-        let patience = INQUIRY * if silent.as_ref().is_some_and(owes) { 1 } else { 3 };
-        let culprit = match absent {
-            None if wait.elapsed() < inquiry.began + patience => {
-                wait.timeout = Some(inquiry.began + patience);
-                return Ok(());
-            }
-            _ => absent.or(silent.filter(owes)).or(self.seats().find(owes)).or(silent),
+        let owes = |seat: &(PortId, Seat)| turns[seat.0].is_needed(seat.1);
+        let is_silent = |seat: &(PortId, Seat)| {
+            inflow(seat).overdue.is_none() && !turns[seat.0].channels[seat.1.channel].peer_is_held_up
         };
+        let absent = neighbours().filter(is_silent).find(|seat| !inflow(seat).heard);
+        let silent = self.seats().filter(is_silent).min_by_key(|seat| !owes(seat));
+        // The less a rank knows, the longer it leaves the answer to others. A rank outside the graph
+        // may be silent only because it is held up before it widens its ticket.
+        let patience = match silent.filter(owes) {
+            _ if absent.is_some() => INQUIRY,
+            Some(seat) if neighbours().any(|neighbour| neighbour.0 == seat.0) => INQUIRY,
+            Some(_) => 2 * INQUIRY,
+            None => 3 * INQUIRY,
+        };
+        if wait.elapsed() < inquiry.began + patience {
+            wait.timeout = Some(inquiry.began + patience);
+            return Ok(());
+        }
+        let culprit = absent.or(silent.filter(owes)).or(self.seats().find(owes)).or(silent);
         let rank = culprit.map_or(self.lane.node.rank, |(port, _)| turns[port].peer);
         Err(Error::Timeout { rank, entered: absent.is_none(), after: inquiry.after })
     }

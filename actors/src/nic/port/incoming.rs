@@ -248,7 +248,12 @@ impl Port {
             Kind::Close => self.peer_closed_lane(frame.channel, cause()?),
             Kind::Grant => self.granted(frame),
             kind => {
-                let Some(seat) = self.admit(frame) else { return Ok(true) };
+                let Some(seat) = self.admit(frame) else {
+                    let index = self.channels.open(frame.channel);
+                    let channel = &mut self.channels[index];
+                    channel.peer_is_held_up |= kind == Kind::Overdue && channel.unanswered == 0;
+                    return Ok(true);
+                };
                 let conversation = &mut self.channels[seat];
                 match kind {
                     Kind::Overdue => {

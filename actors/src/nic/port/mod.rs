@@ -166,14 +166,23 @@ impl Port {
         self.grant(seat);
     }
 
+    /// Whether the conversation cannot finish without the peer.
+    pub fn is_needed(&self, seat: Seat) -> bool {
+        let conversation = &self.channels[seat];
+        let out = &conversation.out;
+        // A frame counts as arrived with its header, and its payload may still be on the way.
+        !conversation.is_complete()
+            || self.head == Head::DataFor(seat)
+            || out.last_frame > self.flushed
+            || out.last_lent > self.taken
+    }
+
     /// Fails if the conversation can no longer finish.
     pub fn check(&self, seat: Seat) -> Result<()> {
         let conversation = &self.channels[seat];
-        let undelivered =
-            conversation.out.last_frame > self.flushed || conversation.out.last_lent > self.taken;
         match (&conversation.fault, &self.gone) {
             (Some(fault), _) if !conversation.is_complete() => Err(Error::clone(fault)),
-            (_, Some(gone)) if !conversation.is_complete() || undelivered => Err(gone.clone()),
+            (_, Some(gone)) if self.is_needed(seat) => Err(gone.clone()),
             _ => Ok(()),
         }
     }
