@@ -135,7 +135,13 @@ pub enum Error {
     #[error("timed out after {after:?}: no message came from {}", .rank.map_or("any rank".into(), |rank| format!("rank {rank}")))]
     RecvTimeout { rank: Option<usize>, after: Duration },
 
-    /// A rank has exited, closed its communicator or become unreachable.
+    /// The connection to a rank has stopped carrying data. The rank may still be running.
+    #[error(
+        "rank {rank} cannot be reached from rank {from} ({cause}): check its host, and the network between them"
+    )]
+    Unreachable { rank: usize, from: usize, cause: String },
+
+    /// A rank has exited or closed its communicator, and will not be heard from again.
     #[error("rank {rank} is gone ({cause}): see its output for the reason")]
     PeerGone { rank: usize, cause: String },
 

@@ -151,6 +151,13 @@ impl Communicator {
             Ok(())
         })
     }
+
+    /// Closes all lanes of this rank at once, without waiting for what it has sent to arrive.
+    ///
+    /// Calls in progress on any thread fail with [`Error::Closed`], and peers find this rank gone.
+    pub fn abort(&self) {
+        self.node().abort();
+    }
 }
 
 impl fmt::Debug for Communicator {

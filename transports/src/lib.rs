@@ -6,11 +6,14 @@
 mod bell;
 mod link;
 mod loopback;
+mod reachability;
 mod shm;
 mod tcp;
+mod unforked;
 
 pub use bell::{Bell, Ringer};
 pub use link::{Header, Interest, Link, SharedHeap};
 pub use loopback::LoopLink;
 pub use shm::ShmLink;
 pub use tcp::TcpLink;
+pub use unforked::Unforked;

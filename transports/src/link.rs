@@ -78,6 +78,12 @@ pub trait Link: Send {
     /// link is then unarmed, and rings only for that.
     fn answer(&mut self) -> io::Result<bool>;
 
+    /// Fails with [`io::ErrorKind::TimedOut`] if the peer's host has stopped answering. It is called
+    /// about once a second.
+    fn check_reachable(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+
     /// Hangs up after the frames that have been flushed. The peer's frames can still be read.
     fn hang_up(&mut self);
 

@@ -9,7 +9,7 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendAncillaryBuffer, SendFlags};
 
-use crate::{Header, Interest, Link, Ringer};
+use crate::{Header, Interest, Link, Ringer, Unforked, reachability};
 
 /// Large enough to hide the system calls, and small enough to be reduced while still in the cache.
 const MAX_PAYLOAD: usize = 512 << 10;
@@ -27,7 +27,7 @@ const LENGTH_WORD: usize = 5;
 /// See the [crate](crate).
 #[derive(Debug)]
 pub struct TcpLink {
-    socket: TcpStream,
+    socket: Unforked<TcpStream>,
     ringer: Ringer,
     /// The part of the last frame that the socket has not taken yet is `tail[tail_sent..]`.
     tail: Vec<u8>,
@@ -37,6 +37,8 @@ pub struct TcpLink {
     origin: usize,
     start: usize,
     end: usize,
+    /// A failed send takes the error from the socket, after which a read would only see its end.
+    send_error: Option<Errno>,
     /// The frame being read, and how much of its payload is unconsumed.
     frame: Option<(Header, usize)>,
 }
@@ -46,6 +48,8 @@ impl TcpLink {
     pub fn new(socket: TcpStream, ringer: Ringer) -> io::Result<Self> {
         socket.set_nonblocking(true)?;
         socket.set_nodelay(true)?;
+        reachability::probe_when_idle(&socket)?;
+        let socket = Unforked::new(socket);
         ringer.add(&socket, EventFlags::RDHUP | EventFlags::ONESHOT)?;
         let inbox = vec![0; PREFIX + MAX_PAYLOAD + 2 * READ_AHEAD].into_boxed_slice();
         let origin = inbox.as_ptr().align_offset(PREFIX);
@@ -58,6 +62,7 @@ impl TcpLink {
             origin,
             start: 0,
             end: 0,
+            send_error: None,
             frame: None,
         })
     }
@@ -76,8 +81,13 @@ impl TcpLink {
             self.inbox.copy_within(self.start..self.end, self.origin);
             (self.start, self.end) = (self.origin, self.origin + self.buffered());
         }
-        self.end += receive(&self.socket, &mut self.inbox[self.end..self.start + wanted + ahead])?;
+        self.end +=
+            receive(&self.socket, &mut self.inbox[self.end..self.start + wanted + ahead], self.send_error)?;
         Ok(self.buffered() >= wanted)
+    }
+
+    fn sent(&mut self, outcome: Result<usize, Errno>) -> io::Result<usize> {
+        moved(outcome).inspect_err(|_| self.send_error = self.send_error.or(outcome.err()))
     }
 
     fn count_consumed(&mut self, bytes: usize) {
@@ -94,9 +104,11 @@ fn moved(outcome: Result<usize, Errno>) -> io::Result<usize> {
     }
 }
 
-fn receive(socket: &TcpStream, target: &mut [u8]) -> io::Result<usize> {
+fn receive(socket: &TcpStream, target: &mut [u8], send_error: Option<Errno>) -> io::Result<usize> {
     match rustix::net::recv(socket, target, RecvFlags::empty()) {
-        Ok((0, _)) => Err(io::ErrorKind::UnexpectedEof.into()),
+        Ok((0, _)) => Err(send_error
+            .filter(|&error| error != Errno::PIPE)
+            .map_or(io::ErrorKind::UnexpectedEof.into(), Into::into)),
         outcome => moved(outcome.map(|(bytes, _)| bytes)),
     }
 }
@@ -119,7 +131,8 @@ impl Link for TcpLink {
             // SAFETY: only the kernel reads the slice, and this thread writes nothing meanwhile.
             let parts = [IoSlice::new(prefix), IoSlice::new(unsafe { payload.as_slice() })];
             let mut nothing = SendAncillaryBuffer::default();
-            sent = moved(rustix::net::sendmsg(&self.socket, &parts, &mut nothing, SendFlags::NOSIGNAL))?;
+            sent =
+                self.sent(rustix::net::sendmsg(&self.socket, &parts, &mut nothing, SendFlags::NOSIGNAL))?;
             if sent == 0 {
                 return Ok(false);
             }
@@ -134,7 +147,7 @@ impl Link for TcpLink {
             return Ok(true);
         }
         self.tail_sent +=
-            moved(rustix::net::send(&self.socket, &self.tail[self.tail_sent..], SendFlags::NOSIGNAL))?;
+            self.sent(rustix::net::send(&self.socket, &self.tail[self.tail_sent..], SendFlags::NOSIGNAL))?;
         if self.tail_sent == self.tail.len() {
             self.tail.clear();
             self.tail_sent = 0;
@@ -177,7 +190,7 @@ impl Link for TcpLink {
         }
         // SAFETY: the view is writable, and only the kernel touches it while the slice exists.
         let target = unsafe { std::slice::from_raw_parts_mut(target.as_mut_ptr(), wanted) };
-        let bytes = receive(&self.socket, target)?;
+        let bytes = receive(&self.socket, target, self.send_error)?;
         self.count_consumed(bytes);
         Ok(bytes)
     }
@@ -194,6 +207,10 @@ impl Link for TcpLink {
             self.ringer.change(&self.socket, EventFlags::RDHUP | EventFlags::ONESHOT)?;
         }
         Ok(hung_up)
+    }
+
+    fn check_reachable(&mut self) -> io::Result<()> {
+        reachability::check(&self.socket)
     }
 
     fn hang_up(&mut self) {

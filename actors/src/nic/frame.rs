@@ -30,12 +30,28 @@ pub enum Kind {
     Close,
     /// The sender has closed its communicator.
     Goodbye,
+    /// Rank `label[0]` has died.
+    Death,
 }
 
 impl Kind {
-    const ALL: [Self; 12] = {
+    const ALL: [Self; 13] = {
         use Kind::*;
-        [Paid, Unpaid, Hello, HostOffer, DeviceOffer, Overdue, Refusal, Void, Grant, Credit, Close, Goodbye]
+        [
+            Paid,
+            Unpaid,
+            Hello,
+            HostOffer,
+            DeviceOffer,
+            Overdue,
+            Refusal,
+            Void,
+            Grant,
+            Credit,
+            Close,
+            Goodbye,
+            Death,
+        ]
     };
 }
 

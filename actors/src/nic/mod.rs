@@ -22,17 +22,18 @@ use std::time::Instant;
 use fanfold_core::{Error, Result};
 use fanfold_transports::Link;
 use rustc_hash::FxHashMap;
-use tokio::sync::{Notify, oneshot};
+use tokio::sync::{Notify, mpsc, oneshot};
 
 pub(crate) use self::channel::Seat;
 pub(crate) use self::conversation::Holder;
 pub(crate) use self::frame::{Address, ChannelId, Kind, Label, Queue};
 pub use self::frame::{LaneId, Realm};
 use self::port::Alert;
-pub(crate) use self::port::{Payload, Port};
+pub(crate) use self::port::{ENDED, Payload, Port};
 use self::receivers::Receivers;
 use self::sleepers::Sleepers;
 pub(crate) use self::sleepers::{SleeperId, Woken};
+pub(crate) use self::task::Charter;
 use crate::actor::Behaviour;
 use crate::clock::Clock;
 
@@ -53,6 +54,12 @@ pub(crate) struct Nic {
     unarmed: Vec<usize>,
     pub sleepers: Sleepers,
     pub receivers: Receivers,
+    /// Where to report deaths, in a world so large that not every rank sees them for itself.
+    obituaries: Option<mpsc::UnboundedSender<usize>>,
+    /// The ranks that have died. Only the node's first NIC keeps them.
+    pub deaths: Vec<usize>,
+    /// When to check next that the peers' hosts answer, on a NIC whose links can be cut.
+    next_check: Option<Instant>,
     /// The task will look at the unarmed ports without being nudged.
     ticking: bool,
     nudge: Arc<Notify>,
@@ -121,11 +128,10 @@ impl Nic {
 
     fn pass_on_alerts(&mut self, index: usize) {
         let port = &mut self.ports[index];
-        if !self.sleepers.any_asleep() {
-            return port.alerts.clear();
-        }
         for alert in port.alerts.drain(..) {
             match alert {
+                Alert::Death(rank) => self.obituaries.iter().for_each(|node| _ = node.send(rank)),
+                _ if !self.sleepers.any_asleep() => {}
                 Alert::Sleeper(id) => self.sleepers.wake(id),
                 Alert::Everyone => self.sleepers.wake_all(),
                 Alert::Receiver(lane) => {
@@ -178,6 +184,7 @@ impl Nic {
 
     pub fn drop_links(&mut self) {
         self.ports.iter_mut().for_each(Port::drop_link);
+        self.sleepers.wake_all();
         self.closers.clear();
     }
 
@@ -197,7 +204,6 @@ impl Behaviour for Nic {
         self.ports.iter_mut().for_each(|port| port.fail(cause.clone()));
         self.drop_links();
         self.ended = Some(cause);
-        self.sleepers.wake_all();
         self.sleepers.woken.drain(..).for_each(Waker::wake);
     }
 }

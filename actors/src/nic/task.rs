@@ -17,15 +17,22 @@ use crate::clock::Clock;
 /// some microseconds.
 const TICK: Duration = Duration::from_millis(10);
 
+/// How often the network's links are checked for a cut.
+const CHECK_INTERVAL: Duration = Duration::from_secs(1);
+
+/// What a NIC actor is started with.
+pub struct Charter {
+    pub name: &'static str,
+    pub rank: usize,
+    pub clock: Clock,
+    pub can_be_cut: bool,
+    pub obituaries: Option<mpsc::UnboundedSender<usize>>,
+}
+
 impl Nic {
     /// Starts the actor for the links that ring `bell`.
-    pub fn spawn(
-        runtime: &Handle,
-        name: &'static str,
-        rank: usize,
-        clock: Clock,
-        bell: Arc<Bell>,
-    ) -> Arc<Actor<Self>> {
+    pub fn spawn(runtime: &Handle, charter: Charter, bell: Arc<Bell>) -> Arc<Actor<Self>> {
+        let Charter { name, rank, clock, can_be_cut, obituaries } = charter;
         let nudge = Arc::new(Notify::new());
         let nic = Self {
             name,
@@ -36,6 +43,9 @@ impl Nic {
             unarmed: Vec::new(),
             sleepers: Default::default(),
             receivers: Default::default(),
+            obituaries,
+            deaths: Vec::new(),
+            next_check: can_be_cut.then(|| clock.now()),
             ticking: false,
             nudge: nudge.clone(),
             ended: None,
@@ -55,6 +65,14 @@ impl Nic {
 
     /// Looks after the unarmed ports, and returns how long the task may sleep.
     fn tend(&mut self) -> Option<Duration> {
+        let now = self.clock.now();
+        if self.next_check.is_some_and(|check| check <= now) {
+            self.next_check = Some(now + CHECK_INTERVAL);
+            for index in 0..self.ports.len() {
+                self.ports[index].check_reachable();
+                self.flush(index);
+            }
+        }
         let mut position = 0;
         while let Some(&index) = self.unarmed.get(position) {
             if self.leave_to_callers(index) {
@@ -68,9 +86,8 @@ impl Nic {
             self.closers.clear();
         }
         self.ticking = !self.unarmed.is_empty();
-        let now = self.clock.now();
-        let alarm = self.sleepers.ring_alarms(now).map(|alarm| alarm - now);
-        alarm.into_iter().chain(self.ticking.then_some(TICK)).min()
+        let alarms = self.sleepers.ring_alarms(now).into_iter().chain(self.next_check);
+        alarms.map(|alarm| alarm - now).chain(self.ticking.then_some(TICK)).min()
     }
 
     fn leave_to_callers(&mut self, index: usize) -> bool {

@@ -5,6 +5,7 @@
 //! owns its progress and its memory; the actors own the links and whatever has been set aside.
 
 mod call;
+mod deaths;
 mod device;
 mod lane;
 mod layout;

@@ -11,6 +11,7 @@ use rustc_hash::FxHashMap;
 use tokio::runtime::Handle;
 use tokio::sync::mpsc;
 
+use super::deaths;
 use super::program::Programs;
 use super::reservation::Order;
 use super::run::Runs;
@@ -18,7 +19,7 @@ use super::stepper::ScratchPool;
 use super::turns::{NICS, Nics, PortId, Turns};
 use super::wait::Manner;
 use crate::clock::Clock;
-use crate::nic::{LaneId, Nic, Opened};
+use crate::nic::{Charter, ENDED, LaneId, Nic, Opened};
 
 const SHARED_MEMORY: u32 = 0;
 const NETWORK: u32 = 1;
@@ -113,11 +114,14 @@ impl Node {
         let one_host = hosts.iter().all(|&host| host == hosts[0]);
         let placement = Arc::new(Placement { rank, hosts });
         let mut wiring = Wiring { placement: placement.clone(), nics: Default::default() };
-        let mut nics = Nics::default();
+        let (mut nics, (obituaries, reported)) = (Nics::default(), mpsc::unbounded_channel());
         for (number, name) in [(SHARED_MEMORY, "shared-memory"), (NETWORK, "network")] {
             if (0..world).any(|peer| placement.nic_of(peer) == number) {
                 let bell = Bell::new().map_err(|cause| Error::system("make an epoll set", cause))?;
-                let nic = Nic::spawn(&runtime, name, rank, clock, bell.clone());
+                let (can_be_cut, obituaries) =
+                    (number == NETWORK, (world > MAX_OPERANDS).then(|| obituaries.clone()));
+                let nic =
+                    Nic::spawn(&runtime, Charter { name, rank, clock, can_be_cut, obituaries }, bell.clone());
                 wiring.nics[number as usize] = Some((bell, nic.mailbox().clone()));
                 nics[number as usize] = Some(nic);
             }
@@ -140,7 +144,9 @@ impl Node {
             runtime,
         };
         node.neighbours = neighbours(rank, world).map(|peer| node.port(&mut node.turns(), peer)).collect();
-        Ok((Arc::new(node), wiring, requested))
+        let node = Arc::new(node);
+        node.runtime.spawn(deaths::spread(Arc::downgrade(&node), reported));
+        Ok((node, wiring, requested))
     }
 
     /// This rank.
@@ -180,7 +186,8 @@ impl Node {
             | Error::Cancelled { .. }
             | Error::Failed { .. }
             | Error::Timeout { .. }
-            | Error::PeerGone { .. } => cause.clone(),
+            | Error::PeerGone { .. }
+            | Error::Unreachable { .. } => cause.clone(),
             local => Error::Failed { rank: self.rank, cause: local.to_string() },
         }
     }
@@ -201,6 +208,21 @@ impl Node {
             nic.add_port(peer, self.placement.budget_bytes(peer))
         });
         PortId { nic: number, index: index as u32 }
+    }
+
+    /// Notes that a rank has died, unless a link to it will show that after its last frame.
+    pub(super) fn bury(&self, turns: &mut Turns<'_>, dead: usize) {
+        let nic = turns.nic(self.placement.nic_of(dead));
+        if nic.find_port(dead).is_none() {
+            let link = Err(Error::peer_gone(dead, ENDED));
+            nic.connect(Opened { peer: dead, budget_bytes: 0, link });
+        }
+    }
+
+    /// Fails every call and drops the links at once, with whatever they have yet to send.
+    pub fn abort(&self) {
+        drop(self.close());
+        self.turns().nics().for_each(|(_, nic)| nic.drop_links());
     }
 
     /// Fails every call and says goodbye to the peers. The future ends when they have heard it, and

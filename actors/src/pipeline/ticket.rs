@@ -9,11 +9,14 @@ use smallvec::SmallVec;
 use super::lane::Lane;
 use super::turns::{PortId, Turns};
 use super::wait::Wait;
-use crate::nic::{ChannelId, Kind, LaneId, Queue, Realm, Seat};
+use crate::nic::{ChannelId, ENDED, Kind, LaneId, Queue, Realm, Seat};
 
 /// How long a call that is overdue waits to learn which rank is at fault. Those that are running
 /// answer well within this.
 const INQUIRY: Duration = Duration::from_millis(150);
+
+/// How long a silent neighbour is given after a death. With the news, that is well within a second.
+const MOURNING: Duration = Duration::from_millis(500);
 
 /// The neighbours of a rank in a world of 4,096.
 const INLINE_SEATS: usize = 16;
@@ -27,6 +30,8 @@ pub struct Ticket<'a> {
     private: u64,
     /// Set once the call is overdue, or has heard that another rank's is.
     inquiry: Option<Box<Inquiry>>,
+    /// How long the call had waited when it first learnt of a death.
+    mourning_since: Option<Duration>,
 }
 
 struct Inquiry {
@@ -37,7 +42,14 @@ struct Inquiry {
 impl<'a> Ticket<'a> {
     /// A ticket with the seats of the lane's neighbours.
     pub fn new(lane: &'a Lane, seats: impl Iterator<Item = Seat>) -> Self {
-        Self { lane, ports: &lane.node.neighbours, seats: seats.collect(), private: 0, inquiry: None }
+        Self {
+            lane,
+            ports: &lane.node.neighbours,
+            seats: seats.collect(),
+            private: 0,
+            inquiry: None,
+            mourning_since: None,
+        }
     }
 
     fn private_channel(&self) -> ChannelId {
@@ -84,6 +96,7 @@ impl<'a> Ticket<'a> {
         if stuck {
             self.seats().for_each(|(port, seat)| turns[port].unblock(seat));
             self.check(turns)?;
+            self.check_deaths(turns, wait)?;
         }
         let outcome = self.inquire(turns, wait);
         self.flush(turns);
@@ -94,7 +107,8 @@ impl<'a> Ticket<'a> {
     /// so a closed lane is the better explanation.
     pub fn check(&self, turns: &Turns<'_>) -> Result<()> {
         let failures = self.seats().filter_map(|(port, seat)| turns[port].check(seat).err());
-        let failure = failures.min_by_key(|failure| matches!(failure, Error::PeerGone { .. }));
+        let failure = failures
+            .min_by_key(|failure| matches!(failure, Error::PeerGone { .. } | Error::Unreachable { .. }));
         failure.or_else(|| self.stranded(turns)).map_or(Ok(()), Err)
     }
 
@@ -104,6 +118,21 @@ impl<'a> Ticket<'a> {
         let neighbours = self.lane.node.neighbours.len();
         self.seats().skip(neighbours).find(|&(port, seat)| !turns[port].channels[seat].inflow.heard)?;
         self.seats().find_map(|(port, seat)| turns[port].channels[seat].fault.as_deref().cloned())
+    }
+
+    /// Fails if some rank has died and a neighbour has not entered the call, since then the dead rank
+    /// cannot have finished it. Where all have entered, the lane is closed by a rank nearer the gap.
+    fn check_deaths(&mut self, turns: &mut Turns<'_>, wait: &mut Wait) -> Result<()> {
+        let Some(&dead) = turns.first_nic().deaths.first() else { return Ok(()) };
+        let mut neighbours = self.seats().take(self.lane.node.neighbours.len());
+        if neighbours.all(|(port, seat)| turns[port].channels[seat].inflow.heard) {
+            return Ok(());
+        }
+        drop(neighbours);
+        // A neighbour that has entered may not have had cause to speak yet.
+        let limit = *self.mourning_since.get_or_insert(wait.elapsed()) + MOURNING;
+        wait.wake_at(limit);
+        if wait.elapsed() < limit { Ok(()) } else { Err(Error::peer_gone(dead, ENDED)) }
     }
 
     /// Past the deadline, finds the rank at fault. Only its neighbours can tell, so the question spreads
@@ -136,7 +165,7 @@ impl<'a> Ticket<'a> {
             None => 3 * INQUIRY,
         };
         if wait.elapsed() < inquiry.began + patience {
-            wait.timeout = Some(inquiry.began + patience);
+            wait.wake_at(inquiry.began + patience);
             return Ok(());
         }
         let culprit = absent.or(silent.filter(owes)).or(self.seats().find(owes)).or(silent);

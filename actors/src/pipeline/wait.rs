@@ -146,7 +146,9 @@ thread_local! {
 /// The waiting state of one call.
 #[derive(Debug)]
 pub struct Wait {
-    pub timeout: Option<Duration>,
+    timeout: Option<Duration>,
+    /// When to be woken at the latest, if not at the timeout.
+    alarm: Option<Duration>,
     /// Made at the first `Pending`.
     times: Option<Times>,
     sleepers: [Option<SleeperId>; NICS],
@@ -164,7 +166,7 @@ struct Times {
 impl Wait {
     #[inline]
     pub fn new(timeout: Option<Duration>) -> Self {
-        Self { timeout, times: None, sleepers: [None; NICS], concluded: false }
+        Self { timeout, alarm: timeout, times: None, sleepers: [None; NICS], concluded: false }
     }
 
     /// Whether the call has yet to be polled.
@@ -182,6 +184,11 @@ impl Wait {
     /// How long ago the call first had to wait.
     pub fn elapsed(&self) -> Duration {
         self.times.as_ref().map_or(Duration::ZERO, |times| times.now - times.started)
+    }
+
+    /// Has the call woken once it has waited this long, in place of the timeout.
+    pub fn wake_at(&mut self, elapsed: Duration) {
+        self.alarm = Some(elapsed);
     }
 
     /// The timeout, if it has passed.
@@ -315,13 +322,14 @@ impl Wait {
         cx: &mut Context<'_>,
     ) -> Result<Option<W::Output>> {
         let stuck_for = self.stuck_for();
+        self.alarm = self.timeout;
         work.review(turns, self, stuck_for.is_some())?;
         if stuck_for.is_none_or(|stuck_for| stuck_for < node.manner.patience()) {
             return Ok(None);
         }
         work.listen(turns, self, cx);
         let alarm =
-            self.times.as_ref().zip(self.timeout).and_then(|(times, after)| times.started.checked_add(after));
+            self.times.as_ref().zip(self.alarm).and_then(|(times, after)| times.started.checked_add(after));
         for nic in (0..NICS as u32).filter(|&nic| node.nics[nic as usize].is_some()) {
             let sleeper = self.sleeper(turns, nic);
             turns.nic(nic).sleep(sleeper, cx.waker(), alarm);
@@ -331,11 +339,11 @@ impl Wait {
         if let Step::Done(output) = step {
             return Ok(Some(output));
         }
-        let (stuck, timeout) = (matches!(step, Step::Stuck), self.timeout);
+        let (stuck, alarm) = (matches!(step, Step::Stuck), self.alarm);
         work.review(turns, self, stuck)?;
         if let Some(times) = &mut self.times {
             times.slept = true;
-            if !stuck || self.timeout != timeout {
+            if !stuck || self.alarm != alarm {
                 times.stuck_since = None;
             }
         }

@@ -25,6 +25,7 @@ const WARM_BYTES: usize = 16 << 20;
 static HEAP: Mutex<Option<Heap>> = Mutex::new(None);
 
 struct Heap {
+    process: u32,
     file: MappedFile,
     end: u64,
     /// Indexed by the logarithm of the size.
@@ -38,6 +39,7 @@ struct Extent {
     offset: u64,
     start: NonNull<u8>,
     class: u32,
+    process: u32,
     /// The leading bytes that may be other than zero.
     used: usize,
 }
@@ -56,8 +58,12 @@ pub fn heap_file() -> io::Result<OwnedFd> {
 fn heap() -> io::Result<MappedMutexGuard<'static, Heap>> {
     let mut heap = HEAP.lock();
     let made = match heap.take() {
-        Some(made) => made,
-        None => Heap::new()?,
+        Some(made) if made.process == std::process::id() => made,
+        inherited => {
+            // A forked child shares the parent's heap, and must leave it to the parent.
+            std::mem::forget(inherited);
+            Heap::new()?
+        }
     };
     Ok(MutexGuard::map(heap, |heap| heap.insert(made)))
 }
@@ -66,6 +72,7 @@ impl Heap {
     fn new() -> io::Result<Self> {
         let machine = rustix::system::sysinfo();
         Ok(Self {
+            process: std::process::id(),
             file: MappedFile::new(sealed_file("fanfold-heap", 0)?)?,
             end: 0,
             free: [const { Vec::new() }; _],
@@ -87,7 +94,13 @@ impl Heap {
         let offset = self.end.next_multiple_of(size.min(LARGEST_ALIGNMENT) as u64);
         rustix::fs::ftruncate(&self.file, offset + size as u64)?;
         self.end = offset + size as u64;
-        Ok(Extent { offset, start: self.file.address(offset, size)?, class: size.ilog2(), used: 0 })
+        Ok(Extent {
+            offset,
+            start: self.file.address(offset, size)?,
+            class: size.ilog2(),
+            process: self.process,
+            used: 0,
+        })
     }
 
     fn give_back(&mut self, mut extent: Extent) {
@@ -154,7 +167,9 @@ impl Allocation {
 
 impl Drop for Allocation {
     fn drop(&mut self) {
-        if let Some(heap) = HEAP.lock().as_mut() {
+        if self.extent.process == std::process::id()
+            && let Some(heap) = HEAP.lock().as_mut()
+        {
             heap.give_back(self.extent);
         }
     }

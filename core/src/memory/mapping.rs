@@ -11,7 +11,8 @@ use crate::ViewMut;
 
 /// Makes a memfd of `len` zero bytes that may grow but never shrink, so its mappings cannot fault.
 pub fn sealed_file(name: &str, len: u64) -> io::Result<OwnedFd> {
-    let file = rustix::fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+    let file = rustix::fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)
+        .map_err(|cause| io::Error::new(cause.kind(), format!("memfd_create failed: {cause}")))?;
     rustix::fs::ftruncate(&file, len)?;
     rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK)?;
     Ok(file)

@@ -5,11 +5,10 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 use fanfold_core::{Error, Result};
 use serde::{Deserialize, Serialize};
-use tokio::net::TcpListener;
 
 use super::address::{Host, HostPort};
 use super::settings::{PORT, Settings};
-use super::socket::{self, Listeners};
+use super::socket::{self, Listeners, TcpListener};
 
 /// Two families on each of sixteen networks. A Kubernetes node may have an address for every Service.
 const MAX_ADDRESSES: usize = 32;

@@ -7,12 +7,11 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::net::TcpListener;
 use tokio::task::{AbortHandle, JoinSet};
 use tokio::time::{Instant, sleep_until, timeout};
 
 use super::handshake::{Identity, Refusal};
-use super::socket::{Connection, Listeners};
+use super::socket::{Connection, Listeners, TcpListener};
 
 /// Two round trips, with room for a few lost packets on an overloaded host.
 pub(super) const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);

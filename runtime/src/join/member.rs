@@ -35,7 +35,7 @@ impl Member {
             Some(Ok(())) => None,
             Some(Err(cause)) => {
                 tracing::warn!(%cause, "memfd_create is refused, so this rank cannot use shared memory");
-                Some(format!("cannot share memory, since memfd_create fails with: {cause}"))
+                Some(format!("cannot share memory, since {cause}"))
             }
         };
         // If this fails for want of a descriptor, so does what follows, and that is reported.

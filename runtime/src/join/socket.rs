@@ -6,8 +6,9 @@ use std::os::fd::AsFd;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
+use fanfold_transports::Unforked;
 use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::net::{TcpListener, TcpSocket, TcpStream, UnixListener, UnixStream};
+use tokio::net::{TcpSocket, TcpStream, UnixListener, UnixStream};
 
 /// Every rank may call at once. The kernel lowers this to `net.core.somaxconn`.
 const BACKLOG: u32 = fanfold_core::MAX_WORLD as u32;
@@ -41,7 +42,7 @@ impl Connection {
 }
 
 pub(super) struct Listeners {
-    pub shm: Option<UnixListener>,
+    pub shm: Option<Unforked<UnixListener>>,
     pub tcp: Option<TcpListener>,
 }
 
@@ -65,6 +66,8 @@ impl Drop for Listeners {
     }
 }
 
+pub(super) type TcpListener = Unforked<tokio::net::TcpListener>;
+
 /// `SO_REUSEADDR` lets rank 0 bind a port that a launcher has reserved, or that a closed or outgoing
 /// connection still holds. Accepted connections inherit `TCP_NODELAY`.
 fn tcp_socket(address: SocketAddr) -> io::Result<TcpSocket> {
@@ -80,7 +83,7 @@ pub(super) fn listen_tcp(address: SocketAddr) -> io::Result<TcpListener> {
         socket2::SockRef::from(&socket).set_only_v6(false)?;
     }
     socket.bind(address)?;
-    socket.listen(BACKLOG)
+    socket.listen(BACKLOG).map(Unforked::new)
 }
 
 /// Listens on every address, of both families if the kernel has both.
@@ -110,8 +113,8 @@ fn unix_name(id: u128) -> String {
     format!("\0fanfold-{id:032x}")
 }
 
-pub(super) fn listen_unix(id: u128) -> io::Result<UnixListener> {
-    UnixListener::bind(unix_name(id))
+pub(super) fn listen_unix(id: u128) -> io::Result<Unforked<UnixListener>> {
+    UnixListener::bind(unix_name(id)).map(Unforked::new)
 }
 
 pub(super) async fn dial_unix(id: u128) -> io::Result<UnixStream> {

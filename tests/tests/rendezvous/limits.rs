@@ -20,7 +20,7 @@ fn a_rank_without_memfd_uses_tcp_or_says_why_it_cannot() {
     let outputs = all_succeed(folder.start(3, |rank, command| command.args((rank == 1).then_some("memfd"))));
     assert!(outputs[1].contains("[127.0.0.1:"), "{outputs:?}");
     for rank in folder.start(2, |_, rank| rank.arg("memfd").env("FANFOLD_TRANSPORTS", "shm")) {
-        rank.fails_saying("cannot share memory, since memfd_create fails with: Operation not permitted");
+        rank.fails_saying("cannot share memory, since memfd_create failed: Operation not permitted");
     }
 }
 

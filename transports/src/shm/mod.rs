@@ -16,7 +16,7 @@ use rustix::net::{RecvFlags, SendFlags};
 
 use self::queue::{Frame, Queue};
 use self::region::{Region, SLOT_BYTES, SLOTS};
-use crate::{Header, Interest, Link, Ringer, SharedHeap};
+use crate::{Header, Interest, Link, Ringer, SharedHeap, Unforked};
 
 /// A payload this small shares the entry's cache line, so one transfer brings everything.
 const INLINE_BYTES: usize = 16;
@@ -30,7 +30,7 @@ const LENT: u8 = u8::MAX - 1;
 pub struct ShmLink {
     queue: Queue,
     peer_heap: MappedFile,
-    socket: UnixStream,
+    socket: Unforked<UnixStream>,
     /// The frame being read, if `peeked`, and how much of its payload is consumed.
     frame: Frame,
     peeked: bool,
@@ -47,7 +47,7 @@ impl ShmLink {
         if creator {
             handover::give(&socket, &file).await?;
         }
-        let socket = socket.into_std()?;
+        let socket = Unforked::new(socket.into_std()?);
         ringer.add(&socket, EventFlags::IN | EventFlags::ET)?;
         Ok(Self {
             queue: Queue::new(Region::map(file, creator)?, creator),

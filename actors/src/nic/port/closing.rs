@@ -18,6 +18,9 @@ use crate::nic::frame::{ChannelId, Frame, Kind};
 /// An error travels in one small frame, and text from the system or a driver is far shorter.
 const LONGEST_CAUSE_BYTES: usize = 8 << 10;
 
+/// Why a rank is gone that hung up without a goodbye.
+pub const ENDED: &str = "its process ended";
+
 fn encode(rank: usize, cause: &Error) -> Vec<u8> {
     let fallback = || postcard::to_stdvec(&Error::Cancelled { rank }).unwrap_or_default();
     postcard::to_stdvec(cause)
@@ -127,6 +130,16 @@ impl Port {
         self.fail(Error::Closed);
     }
 
+    /// Tells the peer that a third rank has died.
+    pub fn announce_death(&mut self, dead: usize) {
+        self.post(Frame { label: [dead as u64, 0], ..Frame::about_link(Kind::Death) }, View::EMPTY);
+    }
+
+    /// Takes the port out of use if the peer's host has stopped answering.
+    pub fn check_reachable(&mut self) {
+        self.with_link(|link| link.check_reachable());
+    }
+
     /// Fails every call with `cause`.
     pub fn fail(&mut self, cause: Error) {
         self.gone = Some(cause);
@@ -147,9 +160,10 @@ impl Port {
         let gone = match cause.kind() {
             _ if self.peer_said_goodbye => Error::peer_gone(self.peer, "it closed its communicator"),
             io::ErrorKind::UnexpectedEof | io::ErrorKind::ConnectionReset => {
-                Error::peer_gone(self.peer, "its process ended")
+                self.alerts.extend(self.gone.is_none().then_some(Alert::Death(self.peer)));
+                Error::peer_gone(self.peer, ENDED)
             }
-            _ => Error::peer_gone(self.peer, cause),
+            _ => Error::Unreachable { rank: self.peer, from: self.rank, cause: cause.to_string() },
         };
         tracing::debug!(rank = self.rank, %gone, "a link ended");
         self.gone.get_or_insert(gone);

@@ -245,6 +245,7 @@ impl Port {
         match frame.kind {
             Kind::Goodbye => self.peer_said_goodbye = true,
             Kind::Credit => self.alerts.extend(self.awaiting_credit.drain(..).map(Alert::Sleeper)),
+            Kind::Death => self.alerts.push(Alert::Death(frame.label[0] as usize)),
             Kind::Close => self.peer_closed_lane(frame.channel, cause()?),
             Kind::Grant => self.granted(frame),
             kind => {

@@ -15,6 +15,7 @@ use fanfold_core::memory::{Loan, MappedFile};
 use fanfold_core::{Description, Error, Result, View};
 use fanfold_transports::{Header, Interest, Link};
 
+pub use self::closing::ENDED;
 pub use self::outgoing::Payload;
 use self::whole::Passed;
 use super::budget::Budget;
@@ -30,6 +31,8 @@ pub enum Alert {
     /// Whoever is next to receive a message from this peer in the lane.
     Receiver(LaneId),
     Everyone,
+    /// The node, because this rank has died.
+    Death(usize),
 }
 
 /// What is known about the oldest frame on the link.

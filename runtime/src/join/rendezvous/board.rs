@@ -14,7 +14,6 @@ use futures::Stream;
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use tokio::net::TcpListener;
 use tokio::time::{sleep, timeout};
 
 use super::GRACE;
@@ -23,6 +22,7 @@ use crate::join::address::{HostPort, Rendezvous, StoreAddress};
 use crate::join::contact::{Callers, Contact};
 use crate::join::secret::{Key, PROOF_BYTES};
 use crate::join::settings::Settings;
+use crate::join::socket::TcpListener;
 
 /// How often the host looks for a knock. It is most of the time that a join across hosts takes.
 const HOST_PAUSE: Duration = Duration::from_millis(50);

@@ -12,7 +12,6 @@ use fanfold_core::{Error, Result};
 use futures::StreamExt;
 use futures::future::{join_all, try_join_all};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::TcpListener;
 use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until, timeout};
@@ -31,7 +30,7 @@ use crate::join::member::Member;
 use crate::join::roster::Roster;
 use crate::join::secret::{Key, random};
 use crate::join::settings::Settings;
-use crate::join::socket::{self, Connection, Listeners};
+use crate::join::socket::{self, Connection, Listeners, TcpListener};
 
 /// A guest that has introduced itself and heard the verdict.
 struct Guest {
