@@ -41,6 +41,7 @@ pub struct TcpLink {
     send_error: Option<Errno>,
     /// The frame being read, and how much of its payload is unconsumed.
     frame: Option<(Header, usize)>,
+    armed: bool,
 }
 
 impl TcpLink {
@@ -64,6 +65,7 @@ impl TcpLink {
             end: 0,
             send_error: None,
             frame: None,
+            armed: false,
         })
     }
 
@@ -143,6 +145,11 @@ impl Link for TcpLink {
     }
 
     fn flush(&mut self) -> io::Result<bool> {
+        // A frame that was read ahead has left the socket, which therefore rings no bell for it.
+        if self.armed && self.buffered() >= self.frame.map_or(PREFIX, |(_, left)| left) {
+            self.armed = false;
+            self.ringer.ring();
+        }
         if self.tail.is_empty() {
             return Ok(true);
         }
@@ -196,11 +203,13 @@ impl Link for TcpLink {
     }
 
     fn arm(&mut self, interest: Interest) -> io::Result<()> {
+        self.armed = true;
         let room = if interest == Interest::FramesAndRoom { EventFlags::OUT } else { EventFlags::empty() };
         self.ringer.change(&self.socket, EventFlags::IN | EventFlags::RDHUP | EventFlags::ONESHOT | room)
     }
 
     fn answer(&mut self) -> io::Result<bool> {
+        self.armed = false;
         let mut socket = [PollFd::new(&self.socket, PollFlags::RDHUP)];
         let hung_up = moved(rustix::event::poll(&mut socket, Some(&Timespec::default())))? > 0;
         if !hung_up {

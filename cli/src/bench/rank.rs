@@ -60,7 +60,8 @@ impl Rank {
         buffers.fill(Side::Output, &[0xff; 64])?;
         buffers.time(operation, self, 1)?;
         let result = buffers.read(if output.is_some() { Side::Output } else { Side::Input })?;
-        check(&result, dtype, |index| operation.expected(values, self.comm.rank(), index))?;
+        let part = bytes / dtype.size() / self.comm.world_size();
+        check(&result, dtype, |index| operation.expected(values, self.comm.rank(), part, index))?;
         drop(result);
 
         let calls = if bytes < LARGE_BYTES { SMALL_CALLS_PER_BATCH } else { 1 };
@@ -97,10 +98,9 @@ impl Rank {
     }
 }
 
-fn check<'a>(result: &[u8], dtype: DataType, expected: impl Fn(usize) -> &'a [u8]) -> Result<()> {
+fn check<'a>(result: &[u8], dtype: DataType, expected: impl Fn(usize) -> Option<&'a [u8]>) -> Result<()> {
     for (index, found) in result.chunks(dtype.size()).enumerate() {
-        let expected = expected(index);
-        if found != expected {
+        if let Some(expected) = expected(index).filter(|&expected| found != expected) {
             bail!(
                 "wrong result: element {index} has the bytes {found:02x?}, and should have {expected:02x?}"
             );
@@ -119,9 +119,9 @@ mod tests {
     fn one_wrong_element_fails_the_check() {
         let values = Values::new(DataType::F32, 2);
         let mut sums: Vec<f32> = (0..200).map(|i| (2 + i * 7 % 61 + (i * 7 + 13) % 61) as f32).collect();
-        check(cast_slice(&sums), DataType::F32, |index| values.sum(index)).unwrap();
+        check(cast_slice(&sums), DataType::F32, |index| Some(values.sum(index))).unwrap();
         sums[199] = sums[199].next_up();
-        let error = check(cast_slice(&sums), DataType::F32, |index| values.sum(index)).unwrap_err();
+        let error = check(cast_slice(&sums), DataType::F32, |index| Some(values.sum(index))).unwrap_err();
         assert!(error.to_string().contains("element 199"), "{error}");
     }
 }

@@ -104,11 +104,15 @@ impl Queue {
     /// A slot that this end holds until it publishes a frame that names it.
     #[inline]
     pub fn take_slot(&mut self) -> Option<u8> {
-        let returned = &self.region.theirs().returned.0;
-        if self.slots.is_empty() && returned.load(Ordering::Relaxed) != 0 {
-            let bits = returned.swap(0, Ordering::Acquire);
-            self.slots.extend((0..SLOTS).filter(|slot| bits >> slot & 1 != 0));
-        }
+        self.slots.pop().or_else(|| self.collect_slots())
+    }
+
+    /// Those that this end handed back count too: a peer that has stopped sending never collects them.
+    fn collect_slots(&mut self) -> Option<u8> {
+        let halves = [self.region.theirs(), self.region.ours()];
+        let half = halves.into_iter().find(|half| half.returned.0.load(Ordering::Relaxed) != 0)?;
+        let bits = half.returned.0.swap(0, Ordering::Acquire);
+        self.slots.extend((0..SLOTS).filter(|slot| bits >> slot & 1 != 0));
         self.slots.pop()
     }
 
