@@ -130,6 +130,8 @@ impl Communicator {
     /// This involves no other rank, and a lane with no handle and no traffic holds no memory. The
     /// communicator's own lane is none of the numbered ones. After a collective has failed, its lane
     /// stays closed until this rank drops its last handle to it, so keep one for the whole request.
+    /// Use a failed lane's id again only if every rank has seen the error: one that has not gets it at
+    /// its next call there, for up to twenty minutes.
     pub fn lane(&self, id: u64) -> Self {
         let lane = Lane::new(self.lane.node().clone(), LaneId { realm: Realm::Numbered, number: id });
         Self { lane: Arc::new(lane), origin: self.origin.clone(), ..*self }

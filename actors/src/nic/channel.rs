@@ -15,7 +15,7 @@ use fanfold_core::memory::Loan;
 use rustc_hash::FxHashMap;
 
 use super::conversation::{Conversation, Holder};
-use super::frame::ChannelId;
+use super::frame::{ChannelId, LaneId};
 
 /// A conversation's place on its link.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -37,6 +37,8 @@ pub struct Channel {
     pub peer_is_held_up: bool,
     /// Why the lane is closed: for its present use, then for later ones that the peer has got to.
     pub closures: VecDeque<Arc<Error>>,
+    /// It was closed and without a handle at the last sweep.
+    forsaken: bool,
     /// `Close` frames that the peer has yet to answer. Until it has, its frames are stale.
     pub unanswered: u32,
     /// Memory that the peer may touch until then.
@@ -54,6 +56,7 @@ impl Channel {
             furthest_heard: 0,
             peer_is_held_up: false,
             closures: VecDeque::new(),
+            forsaken: false,
             unanswered: 0,
             loans: Vec::new(),
         }
@@ -68,7 +71,7 @@ impl Channel {
         self.next = self.first.wrapping_add(self.conversations.len() as u32);
         self.furthest_sent = self.next.wrapping_sub(1);
         self.furthest_heard = self.furthest_sent;
-        self.peer_is_held_up = false;
+        (self.peer_is_held_up, self.forsaken) = (false, false);
     }
 
     #[inline]
@@ -216,6 +219,18 @@ impl Channels {
         if channel.is_idle() && self.by_id.get(&channel.id) == Some(&index) {
             self.by_id.remove(&channel.id);
             self.forgotten.push(index);
+        }
+    }
+
+    /// Reopens the channels that were closed and had no handle at the last sweep too.
+    pub fn sweep(&mut self, has_handle: impl Fn(LaneId) -> bool) {
+        for index in 0..self.all.len() as u32 {
+            let channel = &mut self[index];
+            let is_forsaken = !channel.closures.is_empty() && !has_handle(channel.id.lane);
+            if std::mem::replace(&mut channel.forsaken, is_forsaken) && is_forsaken {
+                channel.closures.clear();
+                self.tidy(index);
+            }
         }
     }
 

@@ -54,9 +54,10 @@ pub(crate) struct Nic {
     unarmed: Vec<usize>,
     pub sleepers: Sleepers,
     pub receivers: Receivers,
-    /// Where to report deaths, in a world so large that not every rank sees them for itself.
-    obituaries: Option<mpsc::UnboundedSender<usize>>,
-    /// The ranks that have died. Only the node's first NIC keeps them.
+    /// Where to report the deaths that the links show or tell of.
+    obituaries: mpsc::UnboundedSender<usize>,
+    /// The ranks that have died, in a world so large that not every rank sees it for itself.
+    /// Only the node's first NIC keeps them.
     pub deaths: Vec<usize>,
     /// When to check next that the peers' hosts answer, on a NIC whose links can be cut.
     next_check: Option<Instant>,
@@ -130,7 +131,7 @@ impl Nic {
         let port = &mut self.ports[index];
         for alert in port.alerts.drain(..) {
             match alert {
-                Alert::Death(rank) => self.obituaries.iter().for_each(|node| _ = node.send(rank)),
+                Alert::Death(rank) => _ = self.obituaries.send(rank),
                 _ if !self.sleepers.any_asleep() => {}
                 Alert::Sleeper(id) => self.sleepers.wake(id),
                 Alert::Everyone => self.sleepers.wake_all(),

@@ -26,7 +26,7 @@ pub struct Charter {
     pub rank: usize,
     pub clock: Clock,
     pub can_be_cut: bool,
-    pub obituaries: Option<mpsc::UnboundedSender<usize>>,
+    pub obituaries: mpsc::UnboundedSender<usize>,
 }
 
 impl Nic {

@@ -5,7 +5,6 @@
 //! owns its progress and its memory; the actors own the links and whatever has been set aside.
 
 mod call;
-mod deaths;
 mod device;
 mod lane;
 mod layout;
@@ -20,6 +19,7 @@ mod sprint;
 mod stepper;
 mod ticket;
 mod turns;
+mod upkeep;
 mod wait;
 
 pub use self::call::{Call, Job, Memory, Recipe};

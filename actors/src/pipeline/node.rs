@@ -11,12 +11,12 @@ use rustc_hash::FxHashMap;
 use tokio::runtime::Handle;
 use tokio::sync::mpsc;
 
-use super::deaths;
 use super::program::Programs;
 use super::reservation::Order;
 use super::run::Runs;
 use super::stepper::ScratchPool;
 use super::turns::{NICS, Nics, PortId, Turns};
+use super::upkeep;
 use super::wait::Manner;
 use crate::clock::Clock;
 use crate::nic::{Charter, ENDED, LaneId, Nic, Opened};
@@ -118,8 +118,7 @@ impl Node {
         for (number, name) in [(SHARED_MEMORY, "shared-memory"), (NETWORK, "network")] {
             if (0..world).any(|peer| placement.nic_of(peer) == number) {
                 let bell = Bell::new().map_err(|cause| Error::system("make an epoll set", cause))?;
-                let (can_be_cut, obituaries) =
-                    (number == NETWORK, (world > MAX_OPERANDS).then(|| obituaries.clone()));
+                let (can_be_cut, obituaries) = (number == NETWORK, obituaries.clone());
                 let nic =
                     Nic::spawn(&runtime, Charter { name, rank, clock, can_be_cut, obituaries }, bell.clone());
                 wiring.nics[number as usize] = Some((bell, nic.mailbox().clone()));
@@ -145,7 +144,7 @@ impl Node {
         };
         node.neighbours = neighbours(rank, world).map(|peer| node.port(&mut node.turns(), peer)).collect();
         let node = Arc::new(node);
-        node.runtime.spawn(deaths::spread(Arc::downgrade(&node), reported));
+        node.runtime.spawn(upkeep::run(Arc::downgrade(&node), reported));
         Ok((node, wiring, requested))
     }
 
