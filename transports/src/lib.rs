@@ -8,6 +8,8 @@ mod link;
 mod loopback;
 mod reachability;
 mod shm;
+#[cfg(feature = "sim")]
+pub mod sim;
 mod tcp;
 mod unforked;
 

@@ -11,7 +11,7 @@ use std::time::Duration;
 use rustix::net::sockopt;
 
 /// Several retransmissions, and with the time between checks still under ten seconds.
-const SILENCE: Duration = Duration::from_secs(7);
+pub const SILENCE: Duration = Duration::from_secs(7);
 const PROBE_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Has the kernel probe the connection while it is idle, and end it after [`SILENCE`].

@@ -12,7 +12,9 @@
 
 use std::sync::atomic::Ordering;
 
-use super::region::{AtomicU32, AtomicU64, ENTRIES, KEPT_SLOTS, Region, SLOTS, Shared, fence};
+use super::region::{
+    AtomicU32, AtomicU64, ENTRIES, ENTRIES_PER_NEWS, KEPT_SLOTS, Region, SLOTS, Shared, fence,
+};
 use crate::{Header, Interest};
 
 /// Bits of `armed`.
@@ -149,7 +151,7 @@ impl Queue {
     #[inline]
     pub fn consume(&mut self, slot: Option<u8>, lent: bool) {
         self.consumed += 1;
-        let mut is_news = lent || self.consumed.is_multiple_of(ENTRIES.div_ceil(8));
+        let mut is_news = lent || self.consumed.is_multiple_of(ENTRIES_PER_NEWS);
         match slot {
             Some(slot) if self.slots.len() < KEPT_SLOTS => self.slots.push(slot),
             Some(slot) => {

@@ -13,6 +13,8 @@ use super::queue::Half;
 
 /// Frames in flight in one direction.
 pub const ENTRIES: u64 = 256;
+/// A waiting sender is woken each time so many more are consumed, which spares a fence for the rest.
+pub const ENTRIES_PER_NEWS: u64 = ENTRIES / 8;
 /// A slot's worth of data is copied in and reduced out while it is still in the cache.
 pub const SLOT_BYTES: usize = 64 << 10;
 /// Slots for both directions together. Only those that get used take memory.

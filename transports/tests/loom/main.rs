@@ -60,20 +60,20 @@ impl End {
         self.send(value, Some(slot));
     }
 
-    fn receive_with(&mut self, value: u64, read_payload: impl FnOnce()) {
+    fn receive_lent(&mut self, value: u64, lent: Option<&Shared<u64>>) {
         let frame = self.until(Interest::Frames, |queue| queue.front());
         assert_eq!((frame.header, frame.inline), ([value; 5], [value; 2]));
         let slot = Some(frame.extent as u8).filter(|slot| *slot < SLOTS);
         if let Some(slot) = slot {
             assert_eq!(self.queue.region().slot(slot).get(), value);
         }
-        read_payload();
-        self.queue.consume(slot, false);
+        assert!(lent.is_none_or(|lent| lent.get() == value));
+        self.queue.consume(slot, lent.is_some());
         self.flush();
     }
 
     fn receive(&mut self, value: u64) {
-        self.receive_with(value, || ());
+        self.receive_lent(value, None);
     }
 }
 
@@ -128,10 +128,10 @@ fn a_lent_payload_is_free_once_its_frame_is_taken() {
     model(
         |end, lent| {
             lent.set(7);
-            end.send(1, None);
+            end.send(7, None);
             end.until(Interest::FramesAndRoom, |queue| (queue.taken() == 1).then_some(()));
             lent.set(8);
         },
-        |end, lent| end.receive_with(1, || assert_eq!(lent.get(), 7)),
+        |end, lent| end.receive_lent(7, Some(lent)),
     );
 }

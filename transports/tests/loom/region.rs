@@ -9,6 +9,8 @@ pub use loom::sync::atomic::{AtomicU32, AtomicU64, fence};
 use crate::queue::Half;
 
 pub const ENTRIES: u64 = 2;
+/// More than one, so that some frames are consumed without news.
+pub const ENTRIES_PER_NEWS: u64 = 2;
 /// One for each end. An end that holds its own hands the other back, and otherwise keeps it.
 pub const SLOTS: u8 = 2;
 pub const KEPT_SLOTS: usize = 1;
