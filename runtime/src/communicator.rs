@@ -33,7 +33,7 @@ impl Builder {
     }
 
     /// Makes all `world` ranks of a job in this process, in rank order. Only
-    /// [`transports`](Self::transports) and [`timeout`](Self::timeout) apply.
+    /// [`transports`](Self::transports), [`encryption`](Self::encryption) and [`timeout`](Self::timeout) apply.
     pub fn local(self, world: usize) -> Steps<'static, Vec<Communicator>> {
         Steps::new(on_control_thread(async move {
             futures::future::try_join_all(self.join_local(world).await?.into_iter().map(Communicator::start))

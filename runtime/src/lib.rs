@@ -38,5 +38,5 @@ pub use self::data::{Data, DataMut};
 pub use self::device::{DeviceBuffer, DeviceRange, DeviceRangeMut, Gpu};
 pub use self::futures::{Exchange, Reduction, Steps};
 pub use self::host::{HostBuffer, HostRange, HostRangeMut};
-pub use self::join::Builder;
+pub use self::join::{Builder, Encryption};
 pub use self::messages::{Message, Messages, Recv, RecvAny, RecvVec, Transmit};

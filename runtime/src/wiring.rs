@@ -85,6 +85,10 @@ async fn open(
         Connection::Tcp(socket) => {
             socket.into_std().and_then(|socket| TcpLink::new(socket, ringer)).map(|link| Box::new(link) as _)
         }
+        Connection::Tls(stream) => TcpLink::encrypted(*stream, ringer).map(|link| Box::new(link) as _),
+        Connection::LocalTls(_) => {
+            Err(std::io::Error::other("a call over the network came by the local socket"))
+        }
     };
     link.map_err(|cause| match cause.kind() {
         std::io::ErrorKind::UnexpectedEof

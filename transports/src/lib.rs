@@ -11,6 +11,7 @@ mod shm;
 #[cfg(feature = "sim")]
 pub mod sim;
 mod tcp;
+mod tls;
 mod unforked;
 
 pub use bell::{Bell, Ringer};
@@ -18,4 +19,5 @@ pub use link::{Header, Interest, Link, SharedHeap};
 pub use loopback::LoopLink;
 pub use shm::ShmLink;
 pub use tcp::TcpLink;
+pub use tls::{Side, TlsKey, TlsStream};
 pub use unforked::Unforked;

@@ -1,5 +1,6 @@
-//! A link over one non-blocking TCP socket.
+//! A link over one non-blocking TCP socket, plain or encrypted.
 
+use std::fmt;
 use std::io::{self, IoSlice};
 use std::net::{Shutdown, TcpStream};
 
@@ -9,7 +10,8 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendAncillaryBuffer, SendFlags};
 
-use crate::{Header, Interest, Link, Ringer, Unforked, reachability};
+use crate::tls::Records;
+use crate::{Header, Interest, Link, Ringer, TlsStream, Unforked, reachability};
 
 /// Large enough to hide the system calls, and small enough to be reduced while still in the cache.
 const MAX_PAYLOAD: usize = 512 << 10;
@@ -25,9 +27,10 @@ const PREFIX: usize = size_of::<Prefix>();
 const LENGTH_WORD: usize = 5;
 
 /// See the [crate](crate).
-#[derive(Debug)]
 pub struct TcpLink {
     socket: Unforked<TcpStream>,
+    /// If there are any, the tail is ciphertext. The inbox is always plaintext.
+    records: Option<Box<Records>>,
     ringer: Ringer,
     /// The part of the last frame that the socket has not taken yet is `tail[tail_sent..]`.
     tail: Vec<u8>,
@@ -56,6 +59,7 @@ impl TcpLink {
         let origin = inbox.as_ptr().align_offset(PREFIX);
         Ok(Self {
             socket,
+            records: None,
             ringer,
             tail: Vec::new(),
             tail_sent: 0,
@@ -67,6 +71,12 @@ impl TcpLink {
             frame: None,
             armed: false,
         })
+    }
+
+    /// Takes over a connection whose TLS handshake is done, and which has been flushed.
+    pub fn encrypted(stream: TlsStream<tokio::net::TcpStream>, ringer: Ringer) -> io::Result<Self> {
+        let (socket, records) = Records::take_from(stream)?;
+        Ok(Self { records: Some(records.into()), ..Self::new(socket.into_std()?, ringer)? })
     }
 
     fn buffered(&self) -> usize {
@@ -83,9 +93,14 @@ impl TcpLink {
             self.inbox.copy_within(self.start..self.end, self.origin);
             (self.start, self.end) = (self.origin, self.origin + self.buffered());
         }
-        self.end +=
-            receive(&self.socket, &mut self.inbox[self.end..self.start + wanted + ahead], self.send_error)?;
+        let target = &mut self.inbox[self.end..self.start + wanted + ahead];
+        self.end += read(&self.socket, &mut self.records, target, self.send_error)?;
         Ok(self.buffered() >= wanted)
+    }
+
+    fn has_read_ahead(&self) -> bool {
+        self.buffered() >= self.frame.map_or(PREFIX, |(_, left)| left)
+            || self.records.as_ref().is_some_and(|records| records.has_unread())
     }
 
     fn sent(&mut self, outcome: Result<usize, Errno>) -> io::Result<usize> {
@@ -115,6 +130,31 @@ fn receive(socket: &TcpStream, target: &mut [u8], send_error: Option<Errno>) -> 
     }
 }
 
+/// Reads the bytes of frames, which on an encrypted link are not those of the socket.
+#[inline]
+fn read(
+    socket: &TcpStream,
+    records: &mut Option<Box<Records>>,
+    target: &mut [u8],
+    send_error: Option<Errno>,
+) -> io::Result<usize> {
+    match records {
+        None => receive(socket, target, send_error),
+        Some(records) => records.open(target, |wire| receive(socket, wire, send_error)),
+    }
+}
+
+impl fmt::Debug for TcpLink {
+    /// Leaves out the keys and the data.
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut debug = f.debug_struct("TcpLink");
+        debug
+            .field("socket", &self.socket)
+            .field("encrypted", &self.records.is_some())
+            .finish_non_exhaustive()
+    }
+}
+
 impl Link for TcpLink {
     fn max_payload(&self) -> usize {
         MAX_PAYLOAD
@@ -128,6 +168,11 @@ impl Link for TcpLink {
         prefix[..LENGTH_WORD].copy_from_slice(header);
         prefix[LENGTH_WORD] = payload.len() as u64;
         let prefix = bytemuck::bytes_of(&prefix);
+        if let Some(records) = &mut self.records {
+            // SAFETY: this thread writes only to the link's own memory meanwhile.
+            records.seal(prefix, unsafe { payload.as_slice() }, &mut self.tail)?;
+            return self.flush().map(|_| true);
+        }
         let mut sent = 0;
         if payload.len() > JOINED_BYTES {
             // SAFETY: only the kernel reads the slice, and this thread writes nothing meanwhile.
@@ -146,7 +191,7 @@ impl Link for TcpLink {
 
     fn flush(&mut self) -> io::Result<bool> {
         // A frame that was read ahead has left the socket, which therefore rings no bell for it.
-        if self.armed && self.buffered() >= self.frame.map_or(PREFIX, |(_, left)| left) {
+        if self.armed && self.has_read_ahead() {
             self.armed = false;
             self.ringer.ring();
         }
@@ -195,9 +240,9 @@ impl Link for TcpLink {
             self.consume(buffered);
             return Ok(buffered);
         }
-        // SAFETY: the view is writable, and only the kernel touches it while the slice exists.
+        // SAFETY: the view is writable, and nothing else touches it while the slice exists.
         let target = unsafe { std::slice::from_raw_parts_mut(target.as_mut_ptr(), wanted) };
-        let bytes = receive(&self.socket, target, self.send_error)?;
+        let bytes = read(&self.socket, &mut self.records, target, self.send_error)?;
         self.count_consumed(bytes);
         Ok(bytes)
     }

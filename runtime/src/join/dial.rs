@@ -4,6 +4,7 @@ use std::fmt;
 use std::io;
 use std::time::Duration;
 
+use fanfold_transports::Side;
 use futures::StreamExt;
 use futures::future::join_all;
 use futures::stream::FuturesUnordered;
@@ -96,9 +97,13 @@ where
     loop {
         let mut connection = dial().await?;
         attempts += 1;
-        match identity.call(connection.stream(), peer).await {
+        let handshake = async move {
+            let key = identity.call(connection.stream(), peer).await?;
+            Ok(connection.encrypt(key, Side::Caller).await?)
+        };
+        match handshake.await {
             Err(Refusal::Io(_)) if attempts < ATTEMPTS => {}
-            outcome => return outcome.map(|()| connection),
+            outcome => return outcome,
         }
     }
 }

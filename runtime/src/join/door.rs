@@ -7,13 +7,14 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use fanfold_transports::Side;
 use tokio::task::{AbortHandle, JoinSet};
 use tokio::time::{Instant, sleep_until, timeout};
 
 use super::handshake::{Identity, Refusal};
 use super::socket::{Connection, Listeners, TcpListener};
 
-/// Two round trips, with room for a few lost packets on an overloaded host.
+/// Up to four round trips, with room for a few lost packets on an overloaded host.
 pub(super) const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Handshakes in progress beyond one per rank. Past that the oldest is dropped, so that silent
@@ -103,9 +104,13 @@ impl Door {
         }
         let identity = self.identity.clone();
         self.oldest_first.push_back(self.handshakes.spawn(async move {
-            let outcome = timeout(HANDSHAKE_TIMEOUT, identity.answer(connection.stream())).await;
+            let handshake = async move {
+                let (rank, key) = identity.answer(connection.stream()).await?;
+                Ok((rank, connection.encrypt(key, Side::Listener).await?))
+            };
+            let outcome = timeout(HANDSHAKE_TIMEOUT, handshake).await;
             match outcome.unwrap_or_else(|elapsed| Err(Refusal::Io(elapsed.into()))) {
-                Ok(rank) => Arrival::Admitted { rank, connection },
+                Ok((rank, connection)) => Arrival::Admitted { rank, connection },
                 Err(why) => {
                     tracing::debug!(?from, %why, "refused a connection");
                     Arrival::Refused { from, why }

@@ -1,22 +1,28 @@
 //! The handshake that opens every connection: each end proves the secret without revealing it.
 //!
 //! ```text
-//! caller -> listener   greeting: magic, version, own rank, the other's rank, fresh nonce
+//! caller -> listener   greeting: magic, version, own rank, the other's rank, encryption, route, fresh nonce
 //! caller <- listener   greeting
 //! caller -> listener   HMAC(key, "caller", both greetings)
 //! caller <- listener   HMAC(key, "listener", both greetings), or zeros if the caller's was wrong
+//! caller <> listener   TLS 1.3 under HMAC(key, "session", both greetings), if either greeting asks for it
 //! ```
 //!
+//! The proofs cover the greetings, so nobody in between can talk the ends out of encrypting. A relay can
+//! pass the proofs on, but it cannot compute the secret of the TLS session.
+//!
 //! The caller proves first, so that a stranger who calls gets nothing to test guesses against. Every
-//! message has a fixed size. This layout must be the same in all versions of the protocol: that is
+//! message before TLS has a fixed size. This layout must be the same in all versions of the protocol: that is
 //! how a rank of the wrong version, which fails the job, is told from a stranger, who cannot.
 
 use std::io;
 
 use bytemuck::{Pod, Zeroable, bytes_of, bytes_of_mut};
 use fanfold_core::Error;
+use fanfold_transports::TlsKey;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
+use super::encryption::{Route, is_encrypted};
 use super::secret::{Key, PROOF_BYTES, random};
 use super::socket::Stream;
 
@@ -31,6 +37,7 @@ pub(super) const ANY_RANK: usize = u32::MAX as usize;
 
 const CALLER: &[u8] = b"caller";
 const LISTENER: &[u8] = b"listener";
+const SESSION: &[u8] = b"session";
 
 /// Why a handshake did not succeed.
 #[derive(Debug, thiserror::Error)]
@@ -63,6 +70,9 @@ struct Greeting {
     version: u32,
     from: u32,
     to: u32,
+    encryption: u16,
+    /// Only the caller's counts.
+    route: u16,
     nonce: [u8; 32],
 }
 
@@ -92,15 +102,17 @@ pub(super) struct Identity {
     pub key: Key,
     pub rank: usize,
     pub version: u32,
+    /// The way that its calls take.
+    pub route: Route,
 }
 
 impl Identity {
     pub fn new(key: Key, rank: usize) -> Self {
-        Self { key, rank, version: VERSION }
+        Self { key, rank, version: VERSION, route: Route::Exposed }
     }
 
-    /// The caller's side.
-    pub async fn call(&self, stream: &mut dyn Stream, peer: usize) -> Result<(), Refusal> {
+    /// The caller's side. Returns the key for TLS, if that must follow.
+    pub async fn call(&self, stream: &mut dyn Stream, peer: usize) -> Result<Option<TlsKey>, Refusal> {
         let ours = self.greet(stream, peer).await?;
         let theirs = Greeting::read(stream).await?;
         if (theirs.sender() == ANY_RANK) != (peer == ANY_RANK) {
@@ -112,11 +124,12 @@ impl Identity {
         if !self.key.verifies(&statement(LISTENER, &ours, &theirs), &proof) {
             return Err(Refusal::WrongSecret);
         }
-        agree(&ours, &theirs)
+        agree(&ours, &theirs)?;
+        Ok(self.tls_key(&ours, &theirs)?)
     }
 
-    /// The listener's side. Returns the caller's rank.
-    pub async fn answer(&self, stream: &mut dyn Stream) -> Result<usize, Refusal> {
+    /// The listener's side. Returns the caller's rank, and the key for TLS if that must follow.
+    pub async fn answer(&self, stream: &mut dyn Stream) -> Result<(usize, Option<TlsKey>), Refusal> {
         let theirs = Greeting::read(stream).await?;
         let ours = self.greet(stream, theirs.sender()).await?;
         let mut proof = [0; PROOF_BYTES];
@@ -126,7 +139,21 @@ impl Identity {
             return Err(Refusal::WrongSecret);
         }
         stream.write_all(&self.key.prove(&statement(LISTENER, &theirs, &ours))).await?;
-        agree(&ours, &theirs).map(|()| theirs.sender())
+        agree(&ours, &theirs)?;
+        Ok((theirs.sender(), self.tls_key(&theirs, &ours)?))
+    }
+
+    fn tls_key(&self, caller: &Greeting, listener: &Greeting) -> io::Result<Option<TlsKey>> {
+        let route = u16::from_le(caller.route);
+        if !is_encrypted(route, u16::from_le(caller.encryption).max(u16::from_le(listener.encryption))) {
+            return Ok(None);
+        }
+        if !is_encrypted(route, self.key.encryption as u16) {
+            tracing::info!(
+                "encrypting a connection, because the other rank's FANFOLD_ENCRYPTION asks for it"
+            );
+        }
+        TlsKey::new(&self.key.prove(&statement(SESSION, caller, listener))).map(Some)
     }
 
     async fn greet(&self, stream: &mut dyn Stream, peer: usize) -> io::Result<Greeting> {
@@ -135,6 +162,8 @@ impl Identity {
             version: self.version.to_le(),
             from: (self.rank as u32).to_le(),
             to: (peer as u32).to_le(),
+            encryption: (self.key.encryption as u16).to_le(),
+            route: (self.route as u16).to_le(),
             nonce: random().map_err(io::Error::other)?,
         };
         stream.write_all(bytes_of(&greeting)).await?;

@@ -10,6 +10,7 @@ mod address;
 mod contact;
 mod dial;
 mod door;
+mod encryption;
 mod endpoint;
 mod handshake;
 mod launcher;
@@ -30,6 +31,7 @@ use std::time::Duration;
 use fanfold_core::{Error, Result};
 
 use self::contact::{Callers, Contact};
+pub use self::encryption::Encryption;
 use self::endpoint::FIRST_LINE;
 pub(crate) use self::endpoint::{Endpoint, Line};
 pub(crate) use self::member::Member;
@@ -51,6 +53,7 @@ pub struct Builder {
     port: Option<u16>,
     advertise: Option<String>,
     transports: Option<String>,
+    encryption: Option<Encryption>,
     timeout: Option<Duration>,
 }
 
@@ -103,6 +106,11 @@ impl Builder {
         Self { transports: Some(list.into()), ..self }
     }
 
+    /// Which TCP links to encrypt. Otherwise `FANFOLD_ENCRYPTION`, or those between hosts.
+    pub fn encryption(self, encryption: Encryption) -> Self {
+        Self { encryption: Some(encryption), ..self }
+    }
+
     /// How long joining, and afterwards each call, may take. Otherwise ten minutes.
     pub fn timeout(self, timeout: Duration) -> Self {
         Self { timeout: Some(timeout), ..self }
@@ -118,7 +126,8 @@ impl Builder {
         let Some(rendezvous) = &settings.rendezvous else {
             return Ok(self.join_local_in(1, &environment)?.remove(0));
         };
-        let key = Key::load(self.secret, environment, settings.timeout).await?;
+        let encryption = settings::encryption(&self, &environment)?;
+        let key = Key::load(self.secret, environment, settings.timeout).await?.insisting_on(encryption);
         let (listeners, roster) = rendezvous::meet(rendezvous, &settings, &key).await?;
         Ok(Membership::first(settings, &key, Arc::new(roster), listeners))
     }
@@ -143,7 +152,8 @@ impl Builder {
             };
             roster.set_contacts(listeners.iter_mut().enumerate().map(open).collect::<Result<_>>()?);
         }
-        let (roster, key) = (Arc::new(roster), Key::random()?);
+        let (roster, key) =
+            (Arc::new(roster), Key::random()?.insisting_on(settings::encryption(self, environment)?));
         let seat = |(rank, listeners)| Membership::first(settings(rank), &key, roster.clone(), listeners);
         Ok(listeners.into_iter().enumerate().map(seat).collect())
     }

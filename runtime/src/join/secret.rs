@@ -11,6 +11,7 @@ use fanfold_core::{Error, Result};
 use ring::hmac;
 use ring::rand::{SecureRandom, SystemRandom};
 
+use super::encryption::Encryption;
 use super::settings::{Environment, invalid};
 
 const SECRET: &str = "FANFOLD_SECRET";
@@ -45,11 +46,21 @@ pub(super) struct Key {
     hmac: hmac::Key,
     /// Whether it is the key file made on first use, which differs from one home folder to the next.
     is_per_home: bool,
+    /// What its holder asks for in every handshake.
+    pub encryption: Encryption,
 }
 
 impl Key {
     fn new(bytes: &[u8]) -> Self {
-        Self { hmac: hmac::Key::new(hmac::HMAC_SHA256, bytes), is_per_home: false }
+        Self {
+            hmac: hmac::Key::new(hmac::HMAC_SHA256, bytes),
+            is_per_home: false,
+            encryption: Encryption::default(),
+        }
+    }
+
+    pub fn insisting_on(self, encryption: Encryption) -> Self {
+        Self { encryption, ..self }
     }
 
     pub fn random() -> Result<Self> {
@@ -108,6 +119,7 @@ impl Key {
     /// A key that is good for calls to one member only, and so for one join.
     pub fn for_member(&self, id: u128) -> Self {
         Self::new(&self.prove(&[&b"links to member "[..], &id.to_le_bytes()].concat()))
+            .insisting_on(self.encryption)
     }
 
     pub fn prove(&self, statement: &[u8]) -> [u8; PROOF_BYTES] {

@@ -8,9 +8,9 @@ use std::time::Duration;
 
 use fanfold_core::{Error, MAX_WORLD, Result};
 
-use super::Builder;
 use super::address::{self, Host, Rendezvous};
 use super::launcher::Launcher;
+use super::{Builder, Encryption};
 
 const RANK: &str = "FANFOLD_RANK";
 const WORLD_SIZE: &str = "FANFOLD_WORLD_SIZE";
@@ -18,6 +18,7 @@ const RENDEZVOUS: &str = "FANFOLD_RENDEZVOUS";
 /// Kubernetes would set `FANFOLD_PORT` itself, beside a Service called fanfold.
 pub(super) const PORT: &str = "FANFOLD_LISTEN_PORT";
 const ADVERTISE: &str = "FANFOLD_ADVERTISE";
+const ENCRYPTION: &str = "FANFOLD_ENCRYPTION";
 const TRANSPORTS: &str = "FANFOLD_TRANSPORTS";
 
 /// Long enough for a scheduler to start the last rank, or for a rank to save a checkpoint.
@@ -226,6 +227,12 @@ pub(super) fn check_world(name: &str, world: usize) -> Result<()> {
         1..=MAX_WORLD => Ok(()),
         _ => Err(invalid(name, format!("a world has from 1 to {MAX_WORLD} ranks, not {world}"))),
     }
+}
+
+pub(super) fn encryption(builder: &Builder, environment: &Environment) -> Result<Encryption> {
+    let variable =
+        || parse(environment.text(&None, "encryption", ENCRYPTION), str::parse, "off, auto or always");
+    builder.encryption.map_or_else(|| Ok(variable()?.unwrap_or_default()), Ok)
 }
 
 pub(super) fn timeout(builder: &Builder) -> Result<Duration> {

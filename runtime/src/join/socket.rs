@@ -6,8 +6,8 @@ use std::os::fd::AsFd;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use fanfold_transports::Unforked;
-use tokio::io::{AsyncRead, AsyncWrite};
+use fanfold_transports::{Side, TlsKey, TlsStream, Unforked};
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 use tokio::net::{TcpSocket, TcpStream, UnixListener, UnixStream};
 
 /// Every rank may call at once. The kernel lowers this to `net.core.somaxconn`.
@@ -17,28 +17,54 @@ pub(super) trait Stream: AsyncRead + AsyncWrite + Unpin + Send {}
 
 impl<S: AsyncRead + AsyncWrite + Unpin + Send> Stream for S {}
 
-/// A connection to another rank. Nothing is ever read from it ahead of need.
+/// A connection to another rank. Nothing is ever read from a plain one ahead of need.
 #[derive(Debug)]
 pub(crate) enum Connection {
     /// To a rank that shares this one's kernel, so that memory can be passed over it.
     Shm(UnixStream),
     /// With Nagle's algorithm off.
     Tcp(TcpStream),
+    /// The same, encrypted.
+    Tls(Box<TlsStream<TcpStream>>),
+    /// To a rendezvous on this host.
+    LocalTls(Box<TlsStream<UnixStream>>),
 }
 
 impl Connection {
     /// This end's address, if it has one.
     pub(super) fn local_ip(&self) -> Option<IpAddr> {
-        let Self::Tcp(stream) = self else { return None };
+        let stream = match self {
+            Self::Tcp(stream) => stream,
+            Self::Tls(stream) => stream.get_ref().0,
+            Self::Shm(_) | Self::LocalTls(_) => return None,
+        };
         Some(stream.local_addr().ok()?.ip().to_canonical())
     }
 
+    /// Runs TLS over a plain connection, if its handshake yielded a key.
+    pub(super) async fn encrypt(self, key: Option<TlsKey>, side: Side) -> io::Result<Self> {
+        Ok(match (self, key) {
+            (Self::Shm(stream), Some(key)) => Self::LocalTls(key.start(stream, side).await?.into()),
+            (Self::Tcp(stream), Some(key)) => Self::Tls(key.start(stream, side).await?.into()),
+            (connection, _) => connection,
+        })
+    }
+
+    /// Write to it with [`say`].
     pub(super) fn stream(&mut self) -> &mut dyn Stream {
         match self {
             Self::Shm(stream) => stream,
             Self::Tcp(stream) => stream,
+            Self::Tls(stream) => stream,
+            Self::LocalTls(stream) => stream,
         }
     }
+}
+
+/// Writes and flushes: TLS keeps what the socket had no room for until it is flushed.
+pub(super) async fn say(stream: &mut (impl AsyncWrite + Unpin + ?Sized), bytes: &[u8]) -> io::Result<()> {
+    stream.write_all(bytes).await?;
+    stream.flush().await
 }
 
 pub(super) struct Listeners {

@@ -11,14 +11,15 @@ use std::sync::Arc;
 use fanfold_core::{Error, Result};
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::io::AsyncReadExt;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
 use super::dial::{call_any, call_local};
+use super::encryption::Route;
 use super::endpoint::{Endpoint, Line};
 use super::handshake::{ANY_RANK, Identity};
 use super::roster::{Roster, Transport};
-use super::socket::Connection;
+use super::socket::{Connection, say};
 
 const TAKEN: u8 = 1;
 
@@ -105,7 +106,7 @@ impl Pairs {
             Some(State::Dialling { crossed_call }) if self.rank > peer => *crossed_call = Some(connection),
             _ => {
                 // The send buffer is all but empty, so this never waits for the peer.
-                let sent = connection.stream().write_u8(TAKEN).await;
+                let sent = say(connection.stream(), &[TAKEN]).await;
                 self.settle(peer, sent.map(|()| connection).map_err(|_| hung_up(peer)));
             }
         }
@@ -118,7 +119,10 @@ impl Pairs {
         let rank = self.rank;
         match (&outcome, self.roster.obstacle_to_shm(rank, peer)) {
             (Ok(_), None) => tracing::debug!(rank, peer, "connected by shared memory"),
-            (Ok(_), Some(why)) => tracing::info!(rank, peer, why, "connected by TCP, not shared memory"),
+            (Ok(connection), Some(why)) => {
+                let encrypted = matches!(connection, Connection::Tls(_));
+                tracing::info!(rank, peer, why, encrypted, "connected by TCP, not shared memory");
+            }
             (Err(error), _) => tracing::debug!(rank, peer, %error, "could not connect"),
         }
         let _ = self.outcomes.send((peer, outcome));
@@ -150,20 +154,23 @@ impl Dialler {
 
     async fn dial(&self, peer: usize) -> Result<Connection> {
         let member = self.roster.member(peer);
-        let identity = Identity::new(self.endpoint.key.for_member(member.id), self.rank);
+        let by =
+            |route| Identity { route, ..Identity::new(self.endpoint.key.for_member(member.id), self.rank) };
         let called = match (self.roster.transport(self.rank, peer), &member.contact) {
             (Transport::Tcp, Some(contact)) if self.roster.shares_network(self.rank, peer) => {
-                call_any(&[contact.loopback().into()], &identity, ANY_RANK).await
+                call_any(&[contact.loopback().into()], &by(Route::Loopback), ANY_RANK).await
             }
-            (Transport::Tcp, Some(contact)) => call_any(&contact.addresses, &identity, ANY_RANK).await,
-            _ => call_local(member.id, &identity, ANY_RANK).await,
+            (Transport::Tcp, Some(contact)) => {
+                call_any(&contact.addresses, &by(Route::Exposed), ANY_RANK).await
+            }
+            _ => call_local(member.id, &by(Route::Memory), ANY_RANK).await,
         };
         let mut connection = called.map_err(|refusals| match refusals.shortage() {
             Some(cause) => Error::system(format!("connect to rank {peer}"), cause),
             None => Error::peer_gone(peer, format!("rank {} could not connect to it: {refusals}", self.rank)),
         })?;
         let stream = connection.stream();
-        stream.write_u64_le(self.lines[peer]).await.map_err(|_| hung_up(peer))?;
+        say(stream, &self.lines[peer].to_le_bytes()).await.map_err(|_| hung_up(peer))?;
         stream.read_u8().await.map_err(|_| hung_up(peer))?;
         Ok(connection)
     }

@@ -6,7 +6,6 @@ use std::slice;
 use std::time::Duration;
 
 use fanfold_core::{Error, Result};
-use tokio::io::AsyncWriteExt;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use super::board::{Board, Card};
@@ -23,7 +22,7 @@ use crate::join::member::Member;
 use crate::join::roster::Roster;
 use crate::join::secret::Key;
 use crate::join::settings::Settings;
-use crate::join::socket::{Connection, Listeners};
+use crate::join::socket::{Connection, Listeners, say};
 
 /// Ranks started together find rank 0 within milliseconds, so retries begin fast.
 const FIRST_PAUSE: Duration = Duration::from_millis(2);
@@ -61,7 +60,7 @@ pub(super) async fn meet(
         match timeout_at(deadline, &mut verdict).await {
             Ok(verdict) => (verdict, true),
             Err(_) => {
-                let _ = writer.write_u8(0).await;
+                let _ = say(&mut writer, &[0]).await;
                 (timeout(GRACE, verdict).await.map_err(host_is_silent)?, false)
             }
         }

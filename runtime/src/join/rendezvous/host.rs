@@ -11,7 +11,7 @@ use std::sync::Arc;
 use fanfold_core::{Error, Result};
 use futures::StreamExt;
 use futures::future::{join_all, try_join_all};
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::io::AsyncReadExt;
 use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until, timeout};
@@ -30,7 +30,7 @@ use crate::join::member::Member;
 use crate::join::roster::Roster;
 use crate::join::secret::{Key, random};
 use crate::join::settings::Settings;
-use crate::join::socket::{self, Connection, Listeners, TcpListener};
+use crate::join::socket::{self, Connection, Listeners, TcpListener, say};
 
 /// A guest that has introduced itself and heard the verdict.
 struct Guest {
@@ -199,7 +199,7 @@ async fn attend(
         () = listen => return None,
     };
     // A guest that left at the last moment is found out when it is next wanted.
-    let _ = stream.write_all(&verdict).await;
+    let _ = say(stream, &verdict).await;
     Some(Guest { rank, id: id?, connection })
 }
 
@@ -219,7 +219,7 @@ async fn exchange_contacts(own: Result<Contact>, mut guests: Vec<Guest>, setting
         None => try_join_all(hear).await.and_then(|heard| Ok([vec![own?], heard].concat())),
     };
     let message = frame(&contacts).map_err(|cause| Error::system("encode the addresses", cause))?;
-    let tell = guests.iter_mut().map(|guest| guest.connection.stream().write_all(&message));
+    let tell = guests.iter_mut().map(|guest| say(guest.connection.stream(), &message));
     let _ = timeout(if contacts.is_ok() { settings.timeout } else { GRACE }, join_all(tell)).await;
     contacts
 }

@@ -20,7 +20,7 @@ use std::time::Duration;
 use fanfold_core::{Error, MAX_WORLD, Result};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite};
 use tokio::time::Instant;
 
 use super::address::Rendezvous;
@@ -29,7 +29,7 @@ use super::member::Member;
 use super::roster::Roster;
 use super::secret::Key;
 use super::settings::Settings;
-use super::socket::Listeners;
+use super::socket::{Listeners, say};
 
 /// A member takes under 400 bytes, and a contact under 700.
 const MAX_INTRODUCTION_BYTES: usize = 1024;
@@ -82,7 +82,7 @@ async fn write_frame(
     stream: &mut (impl AsyncWrite + Unpin + ?Sized),
     message: &impl Serialize,
 ) -> io::Result<()> {
-    stream.write_all(&frame(message)?).await
+    say(stream, &frame(message)?).await
 }
 
 async fn read_frame<T: DeserializeOwned>(

@@ -26,6 +26,7 @@ pub(super) async fn connect_all(mut own: Membership, wants: impl Fn(usize, usize
         match (own.roster.transport(own.rank, peer), &connection) {
             (Transport::Shm, Connection::Shm(_)) => {}
             (Transport::Tcp, Connection::Tcp(stream)) => assert!(stream.nodelay().unwrap()),
+            (Transport::Tcp, Connection::Tls(stream)) => assert!(stream.get_ref().0.nodelay().unwrap()),
             other => panic!("{other:?}"),
         }
         connection.stream().write_u64(own.rank as u64).await.unwrap();

@@ -5,7 +5,7 @@ use crate::join::door::SPARE_HANDSHAKES;
 use crate::join::handshake::{Identity, Refusal, VERSION};
 use crate::join::secret::{Key, PROOF_BYTES};
 
-const GREETING_BYTES: usize = 52;
+const GREETING_BYTES: usize = 56;
 
 #[tokio::test]
 async fn strangers_neither_fail_nor_delay_a_join() {
@@ -55,7 +55,7 @@ async fn record(key: &Key) -> (Vec<u8>, Vec<u8>) {
     let (one, zero) = (Identity::new(key.clone(), 1), Identity::new(key.clone(), 0));
     let (called, answered, sent) = tokio::join!(one.call(&mut caller, 0), zero.answer(&mut listener), relay);
     called.unwrap();
-    assert_eq!(answered.unwrap(), 1);
+    assert_eq!(answered.unwrap().0, 1);
     sent
 }
 
@@ -85,7 +85,7 @@ async fn a_handshake_is_bound_to_its_member_and_ranks() {
         let listener = Identity::new(secret.for_member(7), 2);
         tokio::join!(caller.call(&mut near, wanted), listener.answer(&mut far))
     };
-    assert!(matches!(shake(7, 2).await, (Ok(()), Ok(1))));
+    assert!(matches!(shake(7, 2).await, (Ok(_), Ok((1, _)))));
     assert!(matches!(shake(7, 3).await, (Err(Refusal::WrongRank), Err(Refusal::WrongRank))));
     assert!(matches!(shake(8, 2).await, (Err(Refusal::WrongSecret), Err(Refusal::WrongSecret))));
 }
