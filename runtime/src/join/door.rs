@@ -8,21 +8,31 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fanfold_transports::Side;
+use parking_lot::Mutex;
 use tokio::task::{AbortHandle, JoinSet};
 use tokio::time::{Instant, sleep_until, timeout};
 
-use super::handshake::{Identity, Refusal};
+use super::handshake::{Greeting, Identity, Refusal};
 use super::socket::{Connection, Listeners, TcpListener};
 
 /// Up to four round trips, with room for a few lost packets on an overloaded host.
 pub(super) const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// Handshakes in progress beyond one per rank. Past that the oldest is dropped, so that silent
-/// callers cannot use up the usual limit of 1,024 descriptors.
+/// Handshakes at one [`Progress`], beyond one per rank. Past that the oldest is dropped, so that
+/// strangers cannot use up the usual limit of 1,024 descriptors.
 pub(super) const SPARE_HANDSHAKES: usize = 128;
 
 /// A failed `accept` usually fails again at once, until a descriptor is freed.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
+
+/// How far a handshake has come. Callers crowd out only those that have come exactly as far, and none
+/// that has proved the secret.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Progress {
+    Silent,
+    Greeted,
+    Proved,
+}
 
 pub(super) enum Arrival {
     /// A caller that proved the secret.
@@ -43,7 +53,7 @@ pub(super) struct Door {
     listeners: Listeners,
     identity: Arc<Identity>,
     handshakes: JoinSet<Arrival>,
-    oldest_first: VecDeque<AbortHandle>,
+    oldest_first: VecDeque<(AbortHandle, Arc<Mutex<Progress>>)>,
     limit: usize,
     paused_until: Option<Instant>,
 }
@@ -96,16 +106,15 @@ impl Door {
 
     fn start_handshake(&mut self, mut connection: Connection, from: Option<SocketAddr>) {
         self.paused_until = None;
-        self.oldest_first.retain(|handshake| !handshake.is_finished());
-        if self.oldest_first.len() >= self.limit
-            && let Some(oldest) = self.oldest_first.pop_front()
-        {
-            oldest.abort();
-        }
-        let identity = self.identity.clone();
-        self.oldest_first.push_back(self.handshakes.spawn(async move {
+        self.make_room();
+        let (identity, progress) = (self.identity.clone(), Arc::new(Mutex::new(Progress::Silent)));
+        let watched = progress.clone();
+        let task = self.handshakes.spawn(async move {
             let handshake = async move {
-                let (rank, key) = identity.answer(connection.stream()).await?;
+                let greeting = Greeting::read(connection.stream()).await?;
+                *progress.lock() = Progress::Greeted;
+                let (rank, key) = identity.answer(connection.stream(), greeting).await?;
+                *progress.lock() = Progress::Proved;
                 Ok((rank, connection.encrypt(key, Side::Listener).await?))
             };
             let outcome = timeout(HANDSHAKE_TIMEOUT, handshake).await;
@@ -116,6 +125,21 @@ impl Door {
                     Arrival::Refused { from, why }
                 }
             }
-        }));
+        });
+        self.oldest_first.push_back((task, watched));
+    }
+
+    fn make_room(&mut self) {
+        self.oldest_first.retain(|(task, _)| !task.is_finished());
+        for crowded in [Progress::Silent, Progress::Greeted] {
+            let mut alike =
+                (0..self.oldest_first.len()).filter(|&index| *self.oldest_first[index].1.lock() == crowded);
+            if let Some(oldest) = alike.next()
+                && alike.count() + 1 >= self.limit
+                && let Some((task, _)) = self.oldest_first.remove(oldest)
+            {
+                task.abort();
+            }
+        }
     }
 }

@@ -65,7 +65,7 @@ pub(super) fn version_error(rank: usize, theirs: u32) -> Error {
 /// Numbers are little-endian.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-struct Greeting {
+pub(super) struct Greeting {
     magic: [u8; 8],
     version: u32,
     from: u32,
@@ -77,7 +77,7 @@ struct Greeting {
 }
 
 impl Greeting {
-    async fn read(stream: &mut dyn Stream) -> Result<Self, Refusal> {
+    pub async fn read(stream: &mut dyn Stream) -> Result<Self, Refusal> {
         let mut greeting = Self::zeroed();
         stream.read_exact(&mut greeting.magic).await?;
         if greeting.magic != MAGIC {
@@ -128,9 +128,13 @@ impl Identity {
         Ok(self.tls_key(&ours, &theirs)?)
     }
 
-    /// The listener's side. Returns the caller's rank, and the key for TLS if that must follow.
-    pub async fn answer(&self, stream: &mut dyn Stream) -> Result<(usize, Option<TlsKey>), Refusal> {
-        let theirs = Greeting::read(stream).await?;
+    /// The listener's side, after the caller's greeting. Returns the caller's rank, and the key for TLS
+    /// if that must follow.
+    pub async fn answer(
+        &self,
+        stream: &mut dyn Stream,
+        theirs: Greeting,
+    ) -> Result<(usize, Option<TlsKey>), Refusal> {
         let ours = self.greet(stream, theirs.sender()).await?;
         let mut proof = [0; PROOF_BYTES];
         stream.read_exact(&mut proof).await?;

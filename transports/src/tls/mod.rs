@@ -5,6 +5,8 @@
 //! can pass bytes on but cannot end the session at itself.
 
 mod records;
+#[cfg(test)]
+mod tests;
 
 use std::net::{IpAddr, Ipv4Addr};
 use std::sync::Arc;

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fanfold_transports::sim::{Layout, Network, Path};
-use fanfold_transports::{Bell, Header, Interest, Link, LoopLink, ShmLink, TcpLink};
+use fanfold_transports::{Bell, Header, Interest, Link, LoopLink, ShmLink, Side, TcpLink, TlsKey};
 
 /// Long enough for a loaded machine. A wait that takes longer has lost its wake-up.
 const PATIENCE: Duration = Duration::from_secs(20);
@@ -141,6 +141,21 @@ pub fn tcp(case: impl AsyncFn(End, End)) {
         };
         let ours = end(TcpStream::connect(listener.local_addr().unwrap()).unwrap());
         case(ours, end(listener.accept().unwrap().0)).await;
+    });
+}
+
+pub fn tls(case: impl AsyncFn(End, End)) {
+    in_real_time(async {
+        let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let end = async |socket, side| {
+            let stream = TlsKey::new(&[7; 32]).unwrap().start(socket, side).await.unwrap();
+            let bell = Bell::new().unwrap();
+            End::new(TcpLink::encrypted(stream, bell.ringer(PEER)).unwrap(), bell)
+        };
+        let ours = tokio::net::TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
+        let theirs = listener.accept().await.unwrap().0;
+        let (ours, theirs) = tokio::join!(end(ours, Side::Caller), end(theirs, Side::Listener));
+        case(ours, theirs).await;
     });
 }
 

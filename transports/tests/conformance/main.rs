@@ -53,7 +53,8 @@ macro_rules! suite_for_two_ends {
 suite! { loopback:; }
 suite_for_two_ends! {
     shm: lent_frames_keep_their_place_and_are_counted_when_taken a_loan_outside_the_heap_is_an_error;
-    tcp:;
+    tcp: a_frame_that_was_read_ahead_rings;
+    tls: a_frame_that_was_read_ahead_rings;
     sim:;
 }
 
@@ -166,6 +167,17 @@ async fn the_bell_rings_once_for_each_arming(a: End, b: End) {
     }
     assert!(!b.rings_within(SILENCE).await, "it rang unarmed");
     join!(a.flush(), b.receive(0, 8));
+}
+
+/// With the longer frame, an encrypted link holds the next one as ciphertext only.
+async fn a_frame_that_was_read_ahead_rings(a: End, b: End) {
+    for len in [8, 40 << 10] {
+        b.link().arm(Interest::Frames).unwrap();
+        send_all(&a, &[len, 8]).await;
+        b.receive(0, len).await;
+        assert!(!b.answer().await);
+        b.receive(1, 8).await;
+    }
 }
 
 async fn a_hang_up_comes_after_the_last_frame(a: End, b: End) {

@@ -1,15 +1,10 @@
+use fanfold_transports::Side;
 use tokio::io::AsyncWriteExt;
 use tokio::time::sleep;
 
 use super::*;
-use crate::join::handshake::{Identity, VERSION};
-use crate::join::secret::Key;
+use crate::join::handshake::VERSION;
 use crate::join::socket::{Listeners, listen_tcp, refuse_self_connection};
-
-async fn identity(rank: usize) -> Identity {
-    let key = Key::load(None, Environment::of(&[("FANFOLD_SECRET", "the secret")]), PATIENCE).await;
-    Identity::new(key.unwrap(), rank)
-}
 
 #[tokio::test]
 async fn ranks_start_in_any_order_and_agree_on_the_roster() {
@@ -144,7 +139,7 @@ async fn a_guest_that_leaves_is_named() {
 async fn a_call_given_up_for_another_address_does_no_harm() {
     let port = Port::new();
     let guest = async {
-        identity(1).await.call(&mut port.connect().await, 0).await.unwrap();
+        port.call_as(1).await;
         join(port.rank(1, 2)).await
     };
     let (host, guest) = tokio::try_join!(join(port.rank(0, 2)), guest).unwrap();
@@ -155,7 +150,11 @@ async fn a_call_given_up_for_another_address_does_no_harm() {
 async fn a_host_that_leaves_is_named() {
     let port = Port::new();
     let listener = listen_tcp(port.address).unwrap();
-    let leave = async { identity(0).await.answer(&mut listener.accept().await.unwrap().0).await.unwrap() };
+    let leave = async {
+        let mut stream = listener.accept().await.unwrap().0;
+        let (_, key) = answer(&identity(0).await, &mut stream).await.unwrap();
+        key.unwrap().start(stream, Side::Listener).await.unwrap();
+    };
     let (errors, _) = tokio::join!(errors([port.rank(1, 3)]), leave);
     assert!(matches!(errors[0], Error::PeerGone { rank: 0, .. }), "{errors:?}");
 }
@@ -176,8 +175,7 @@ async fn an_oversized_or_malformed_introduction_names_its_sender() {
     for (bytes, words) in [(&[0xff; 4][..], "over the limit of 1024"), (&[1, 0, 0, 0, 9], "malformed")] {
         let port = Port::new();
         let send = async {
-            let mut stream = port.connect().await;
-            identity(1).await.call(&mut stream, 0).await.unwrap();
+            let mut stream = port.call_as(1).await;
             stream.write_all(bytes).await.unwrap();
             stream
         };

@@ -1,5 +1,7 @@
 //! Joining, over real loopback sockets.
 
+mod encryption;
+mod garbage;
 mod links;
 mod meeting;
 mod processes;
@@ -11,15 +13,21 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
 use fanfold_core::{Error, Result};
+use fanfold_transports::{Side, TlsKey, TlsStream};
 use futures::future::join_all;
 use tokio::net::{TcpSocket, TcpStream};
 
+use super::handshake::{Greeting, Identity, Refusal};
+use super::secret::Key;
 use super::settings::Environment;
+use super::socket::Stream;
 use super::{Builder, Membership};
 
 /// Ends a test that would otherwise hang. It is below the handshake's deadline, so that a join which
 /// waits for a silent caller fails.
 const PATIENCE: Duration = Duration::from_secs(8);
+
+const GREETING_BYTES: usize = 56;
 
 /// A loopback port, reserved as a launcher does it.
 struct Port {
@@ -52,6 +60,24 @@ impl Port {
         };
         tokio::time::timeout(PATIENCE, retry).await.unwrap()
     }
+
+    /// Goes through the handshake with rank 0, and says no more.
+    async fn call_as(&self, rank: usize) -> TlsStream<TcpStream> {
+        let mut stream = self.connect().await;
+        let key = identity(rank).await.call(&mut stream, 0).await.unwrap();
+        key.unwrap().start(stream, Side::Caller).await.unwrap()
+    }
+}
+
+async fn identity(rank: usize) -> Identity {
+    let key = Key::load(None, Environment::of(&[("FANFOLD_SECRET", "the secret")]), PATIENCE).await;
+    Identity::new(key.unwrap(), rank)
+}
+
+/// The listener's side of a handshake, up to TLS.
+async fn answer(identity: &Identity, stream: &mut dyn Stream) -> Result<(usize, Option<TlsKey>), Refusal> {
+    let greeting = Greeting::read(stream).await?;
+    identity.answer(stream, greeting).await
 }
 
 async fn join(builder: Builder) -> Result<Membership> {

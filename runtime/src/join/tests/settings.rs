@@ -1,8 +1,9 @@
 use std::os::unix::fs::PermissionsExt;
 
 use super::*;
+use crate::join::Encryption;
 use crate::join::address::{Host, Rendezvous};
-use crate::join::secret::Key;
+use crate::join::settings::encryption;
 use crate::join::settings::{Allowed, Settings};
 
 /// Resolves variables written as "NAME=value;NAME=value", where `@` stands for a good rendezvous.
@@ -155,6 +156,19 @@ async fn racing_ranks_make_one_private_key_file() {
     assert_eq!(folder.join("key").metadata().unwrap().permissions().mode() & 0o777, 0o600);
     std::fs::set_permissions(folder.join("key"), PermissionsExt::from_mode(0o644)).unwrap();
     assert_says(&fingerprint(&variables).await.unwrap_err(), "chmod 600");
+}
+
+#[test]
+fn encryption_is_read_as_people_type_it() {
+    let read =
+        |builder: Builder, text| encryption(&builder, &Environment::of(&[("FANFOLD_ENCRYPTION", text)]));
+    assert_eq!(encryption(&Builder::default(), &Environment::of(&[])), Ok(Encryption::Auto));
+    assert_eq!(read(Builder::default(), " Off\r\n"), Ok(Encryption::Off));
+    assert_eq!(read(Builder::default(), "ALWAYS"), Ok(Encryption::Always));
+    assert_eq!(read(Builder::default().encryption(Encryption::Auto), "off"), Ok(Encryption::Auto));
+    for text in ["", "on", "0"] {
+        assert_says(&read(Builder::default(), text).unwrap_err(), "write off, auto or always");
+    }
 }
 
 #[test]
