@@ -39,6 +39,17 @@ impl<'a> Reservation<'a> {
         Self { lane, number: lane.order.drawn.fetch_add(places.into(), Ordering::Relaxed), places }
     }
 
+    #[inline(always)]
+    pub(super) fn spent(lane: &'a Lane) -> Self {
+        Self { lane, number: 0, places: 0 }
+    }
+
+    /// Takes the next place only to [refuse](Self::refuse) it.
+    #[cold]
+    pub fn refuse_next(lane: &'a Lane, cause: Error) -> Box<Error> {
+        Box::new(Self::new(lane, false).refuse(cause))
+    }
+
     /// Whether it is a single place, and all before it have their tickets and none after it.
     #[inline(always)]
     pub(super) fn is_next(&self) -> bool {
@@ -75,7 +86,7 @@ impl<'a> Reservation<'a> {
     /// Gives up the place because the call's arguments are invalid, and returns the call's error. If
     /// every rank refuses the call, the lane stays open.
     #[cold]
-    pub fn refuse(&mut self, cause: Error) -> Error {
+    pub(super) fn refuse(&mut self, cause: Error) -> Error {
         // A rank that refused before it chose a plan has taken only one place.
         if self.places > 1 {
             return self.abandon(cause);

@@ -85,7 +85,7 @@ impl<'a> Turns<'a> {
 }
 
 impl Drop for Turns<'_> {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
         if self.hand_over || self.have_woken() {
             self.end_slowly();

@@ -5,11 +5,13 @@
 //! `/dev/shm`, and the kernel frees it with its last user, however that process ends.
 
 mod borrowed;
+mod cache;
 mod heap;
 mod mapping;
 mod owned;
 
 pub use borrowed::{Borrowed, BorrowedMut, Buffers, Side};
+pub use cache::prefetch_to_write;
 pub use heap::{Loan, heap_file};
 pub use mapping::{MappedFile, sealed_file};
 pub use owned::HostBytes;

@@ -36,7 +36,7 @@ impl Communicator {
 
     /// Answers for a call of several steps whose arguments are invalid.
     fn refused<T>(&self, cause: Error) -> Steps<'_, T> {
-        let cause = Reservation::new(&self.lane, false).refuse(cause);
+        let cause = *Reservation::refuse_next(&self.lane, cause);
         Steps::new(async { Err(cause) })
     }
 

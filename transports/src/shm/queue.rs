@@ -12,6 +12,8 @@
 
 use std::sync::atomic::Ordering;
 
+use fanfold_core::memory::prefetch_to_write;
+
 use super::region::{
     AtomicU32, AtomicU64, ENTRIES, ENTRIES_PER_NEWS, KEPT_SLOTS, Region, SLOTS, Shared, fence,
 };
@@ -132,6 +134,8 @@ impl Queue {
         self.sent += 1;
         entry.sequence.store(self.sent as u32, Ordering::Release);
         self.news |= FRAMES;
+        // Two ranks in step then each find the other's next frame with one transfer instead of two.
+        prefetch_to_write(&self.region.ours().entries[(self.sent % ENTRIES) as usize]);
     }
 
     /// The peer's oldest frame that is not consumed.
