@@ -112,12 +112,33 @@ impl<'a> ViewMut<'a> {
     }
 
     /// Overwrites the first bytes with all of `source`. Panics if that is longer.
-    #[inline]
+    #[inline(always)]
     pub fn write(self, source: View<'_>) {
         let target = self.part(0, source.len).as_mut_ptr();
-        if target.cast_const() != source.start {
-            // SAFETY: both views cover `source.len` bytes, and `copy` allows them to overlap.
-            unsafe { std::ptr::copy(source.start, target, source.len) }
+        // SAFETY: both views cover `source.len` bytes, and each arm reads them all before it writes.
+        unsafe {
+            match source.len {
+                // The C library masks a vector for these, and the next load then waits for the store.
+                4..8 => copy_ends::<u32>(source, target),
+                8..=16 => copy_ends::<u64>(source, target),
+                _ if target.cast_const() == source.start => {}
+                len => std::ptr::copy(source.start, target, len),
+            }
+        }
+    }
+}
+
+/// # Safety
+/// `source` must hold one to two words, and `target` must be writable for as many bytes.
+#[inline(always)]
+unsafe fn copy_ends<Word>(source: View<'_>, target: *mut u8) {
+    let last = source.len - size_of::<Word>();
+    // SAFETY: the first and the last word both lie inside.
+    unsafe {
+        let words =
+            [0, last].map(|offset| (offset, source.start.add(offset).cast::<Word>().read_unaligned()));
+        for (offset, word) in words {
+            target.add(offset).cast::<Word>().write_unaligned(word);
         }
     }
 }

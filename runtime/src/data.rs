@@ -40,7 +40,7 @@ fn on_device() -> Error {
 }
 
 impl<H> Located<H> {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn host(self) -> Result<H> {
         match self {
             Self::Host(bytes) => Ok(bytes),
@@ -50,7 +50,7 @@ impl<H> Located<H> {
 }
 
 /// One buffer as a call's input and output.
-#[inline]
+#[inline(always)]
 pub(crate) fn in_place(both: Located<BorrowedMut<'_>>) -> Result<Memory<'_>> {
     match both {
         Located::Host(bytes) => Ok(Memory::Host(Buffers::in_place(bytes))),
@@ -61,7 +61,7 @@ pub(crate) fn in_place(both: Located<BorrowedMut<'_>>) -> Result<Memory<'_>> {
 }
 
 /// A call's input and its separate output.
-#[inline]
+#[inline(always)]
 pub(crate) fn apart<'a>(
     input: Located<Borrowed<'a>>,
     output: Located<BorrowedMut<'a>>,
@@ -79,7 +79,7 @@ pub(crate) fn apart<'a>(
 macro_rules! data {
     ([$($generics:tt)*] $type:ty, $this:ident => $read:expr $(, $write:expr)?) => {
         impl<T: Element, $($generics)*> Data<T> for $type {
-            #[inline]
+            #[inline(always)]
             fn locate(&$this) -> (usize, Located<Borrowed<'_>>) {
                 $read
             }
@@ -89,7 +89,7 @@ macro_rules! data {
     (@mutable [$($generics:tt)*] $type:ty, $this:ident) => {};
     (@mutable [$($generics:tt)*] $type:ty, $this:ident, $write:expr) => {
         impl<T: Element, $($generics)*> DataMut<T> for $type {
-            #[inline]
+            #[inline(always)]
             fn locate_mut(&mut $this) -> (usize, Located<BorrowedMut<'_>>) {
                 $write
             }

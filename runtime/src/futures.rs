@@ -15,7 +15,7 @@ macro_rules! call_future {
         impl<$($generics)*> Future for $type {
             type Output = fanfold_core::Result<$output>;
 
-            #[inline]
+            #[inline(always)]
             fn poll(self: std::pin::Pin<&mut Self>, cx: &mut std::task::Context<'_>) -> std::task::Poll<Self::Output> {
                 $crate::futures::cooperate(cx, |cx| self.get_mut().drive(cx))
             }
@@ -25,7 +25,7 @@ macro_rules! call_future {
 
         impl<$($generics)*> $type {
             /// Blocks this thread until the call has finished. It needs no runtime.
-            #[inline]
+            #[inline(always)]
             pub fn wait(mut self) -> fanfold_core::Result<$output> {
                 $crate::futures::block_on(&mut |cx| self.drive(cx))
             }
@@ -36,7 +36,7 @@ macro_rules! call_future {
 pub(crate) use call_future;
 
 /// Charges tokio's budget, or a task whose calls never wait would starve its siblings.
-#[inline]
+#[inline(always)]
 pub(crate) fn cooperate<T>(cx: &mut Context<'_>, poll: impl FnOnce(&mut Context<'_>) -> Poll<T>) -> Poll<T> {
     let budget = ready!(tokio::task::coop::poll_proceed(cx));
     budget.made_progress();
@@ -44,7 +44,7 @@ pub(crate) fn cooperate<T>(cx: &mut Context<'_>, poll: impl FnOnce(&mut Context<
 }
 
 /// Unlike the `futures` crate's, this may be called from inside any executor.
-#[inline]
+#[inline(always)]
 pub(crate) fn block_on<T>(poll: &mut impl FnMut(&mut Context<'_>) -> Poll<T>) -> T {
     struct Unpark(Thread);
 
@@ -82,7 +82,7 @@ pub(crate) fn block_on<T>(poll: &mut impl FnMut(&mut Context<'_>) -> Poll<T>) ->
 pub struct Exchange<'a>(pub(crate) Call<'a>);
 
 impl Exchange<'_> {
-    #[inline]
+    #[inline(always)]
     fn drive(&mut self, cx: &mut Context<'_>) -> Poll<Result<()>> {
         Pin::new(&mut self.0).poll(cx)
     }
@@ -99,13 +99,13 @@ call_future!([] Exchange<'_> => ());
 pub struct Reduction<'a, T>(Call<'a>, PhantomData<fn(T)>);
 
 impl<'a, T: Element> Reduction<'a, T> {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn new(call: Call<'a>) -> Self {
         Self(call, PhantomData)
     }
 
     /// Combines with `op`, which must be the same on every rank. No effect once it has been polled.
-    #[inline]
+    #[inline(always)]
     pub fn op(mut self, op: ReduceOp) -> Self {
         self.0.set_op(op);
         self
@@ -118,7 +118,7 @@ impl<'a, T: Element> Reduction<'a, T> {
         self
     }
 
-    #[inline]
+    #[inline(always)]
     fn drive(&mut self, cx: &mut Context<'_>) -> Poll<Result<()>> {
         Pin::new(&mut self.0).poll(cx)
     }

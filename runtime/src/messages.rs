@@ -4,7 +4,7 @@ use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
 use fanfold_actors::pipeline::{self, Destination, Receive};
-use fanfold_core::memory::Buffers;
+use fanfold_core::memory::{Buffers, Loan, Side};
 use fanfold_core::{Element, Error, Result, ViewMut};
 use futures::Stream;
 
@@ -27,7 +27,7 @@ impl Communicator {
     ///
     /// A small message is on its way at once. One that the link's budget does not cover, which is a few
     /// MiB in a small world, waits for its receive.
-    #[inline]
+    #[inline(always)]
     pub fn send<'a, T: Element>(&'a self, data: &'a (impl Data<T> + ?Sized), to: usize) -> Transmit<'a> {
         Transmit(pipeline::Transmit::new(&self.lane, to, T::TYPE, data.locate().1.host(), self.timeout))
     }
@@ -36,7 +36,7 @@ impl Communicator {
     ///
     /// A message that is too long, or of another type, is an error and stays to be received. Receives
     /// get messages in the order they were first polled.
-    #[inline]
+    #[inline(always)]
     pub fn recv<'a, T: Element>(&'a self, data: &'a mut (impl DataMut<T> + ?Sized), from: usize) -> Recv<'a> {
         Recv(self.receive_into(data, Some(from)))
     }
@@ -59,7 +59,7 @@ impl Communicator {
         Messages { comm: self, next: Some(self.recv_vec(None)) }
     }
 
-    #[inline]
+    #[inline(always)]
     fn receive_into<'a, T: Element>(
         &'a self,
         data: &'a mut (impl DataMut<T> + ?Sized),
@@ -93,6 +93,11 @@ impl Destination for Given<'_> {
     fn view(&mut self) -> ViewMut<'_> {
         self.buffers.as_mut().map_or(<&mut [u8]>::default().into(), |buffers| buffers.views().1)
     }
+
+    fn lend(&self) -> Option<(u64, Loan)> {
+        let buffers = self.buffers.as_ref().ok()?;
+        buffers.heap_offset(Side::Output).zip(buffers.lend(Side::Output, true))
+    }
 }
 
 /// A `Vec` made to fit.
@@ -123,7 +128,7 @@ impl<T: Element> Destination for Fresh<T> {
 pub struct Transmit<'a>(pipeline::Transmit<'a>);
 
 impl Transmit<'_> {
-    #[inline]
+    #[inline(always)]
     fn drive(&mut self, cx: &mut Context<'_>) -> Poll<Result<()>> {
         Pin::new(&mut self.0).poll(cx)
     }
@@ -141,7 +146,7 @@ call_future!([] Transmit<'_> => ());
 pub struct Recv<'a>(Receive<'a, Given<'a>>);
 
 impl Recv<'_> {
-    #[inline]
+    #[inline(always)]
     fn drive(&mut self, cx: &mut Context<'_>) -> Poll<Result<usize>> {
         Pin::new(&mut self.0).poll(cx).map_ok(|(_, count)| count)
     }
@@ -158,7 +163,7 @@ call_future!([] Recv<'_> => usize);
 pub struct RecvAny<'a>(Receive<'a, Given<'a>>);
 
 impl RecvAny<'_> {
-    #[inline]
+    #[inline(always)]
     fn drive(&mut self, cx: &mut Context<'_>) -> Poll<Result<(usize, usize)>> {
         Pin::new(&mut self.0).poll(cx)
     }

@@ -22,7 +22,7 @@ pub enum Interest {
 /// An error is final. When the peer has closed its end, reading fails with
 /// [`io::ErrorKind::UnexpectedEof`], but only after every frame it sent.
 pub trait Link: Send {
-    /// The longest payload that [`Self::send`] takes.
+    /// The longest payload that [`Self::send`] takes, which is at least 64 KiB.
     fn max_payload(&self) -> usize;
 
     /// Takes a whole frame, or returns false if there is no room. Keeps no reference to `payload`.

@@ -3,6 +3,7 @@
 use std::num::NonZeroU64;
 use std::sync::Arc;
 
+use fanfold_core::memory::Loan;
 use fanfold_core::{Error, View};
 
 use super::frame::{Kind, Label};
@@ -62,6 +63,8 @@ pub struct Outflow {
     /// The link's count of frames after the last one with data, and after the last lent one.
     pub last_frame: u64,
     pub last_lent: u64,
+    /// Where in its heap the peer is reading a message into.
+    pub destination: Option<u64>,
 }
 
 #[derive(Debug, Default)]
@@ -83,6 +86,11 @@ pub struct Inflow {
     pub granted: u64,
     /// How far grants run ahead of what is consumed.
     pub window: u64,
+    /// The peer has been told a destination, and has put half of the message there.
+    pub invited: bool,
+    pub placed: bool,
+    /// That destination, if its receive was cancelled.
+    pub loan: Option<Loan>,
     pub backlog: Option<Box<Backlog>>,
 }
 

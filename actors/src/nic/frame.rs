@@ -32,10 +32,14 @@ pub enum Kind {
     Goodbye,
     /// Rank `label[0]` has died.
     Death,
+    /// The message that the receiver numbered `ticket` is being read into offset `label[0]` of the heap.
+    Destination,
+    /// The second half of the message is at that destination already. Its frames follow all the same.
+    Placed,
 }
 
 impl Kind {
-    const ALL: [Self; 13] = {
+    const ALL: [Self; 15] = {
         use Kind::*;
         [
             Paid,
@@ -51,6 +55,8 @@ impl Kind {
             Close,
             Goodbye,
             Death,
+            Destination,
+            Placed,
         ]
     };
 }

@@ -119,7 +119,8 @@ impl<'a> Call<'a> {
     /// Inlining it lets the compiler build every call where it will stay, instead of copying it there.
     #[inline(always)]
     pub fn refused(lane: &'a Lane, cause: Error) -> Self {
-        let (place, state) = (Reservation::spent(lane), State::Refused(Reservation::refuse_next(lane, cause)));
+        let (place, state) =
+            (Reservation::spent(lane), State::Refused(Reservation::refuse_next(lane, cause)));
         let nothing = Description::new(Collective::Barrier, DataType::U8, 0);
         let job = Job::new(&lane.node, nothing, Shape::whole(0), Memory::Host(Buffers::NONE));
         Self { place, job, timeout: &Duration::ZERO, state }

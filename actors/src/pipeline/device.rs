@@ -7,7 +7,7 @@ use arrayvec::ArrayVec;
 use fanfold_core::plan::MAX_OPERANDS;
 use fanfold_core::{Collective, Description, Error, Result};
 
-use super::mapped::{Offers, offer, offers, own_block};
+use super::mapped::{Offers, offer, offers, share};
 use super::node::Node;
 use super::ticket::Ticket;
 use super::turns::Turns;
@@ -124,6 +124,13 @@ fn launch(
             .map(|rank| DeviceRegion::claim(offers[rank][side]).ok_or_else(|| elsewhere(rank)))
             .collect()
     };
-    let block = own_block(node, call.count as usize);
-    gpu::reduce(call.dtype, call.op, node.rank, block, &regions(0)?, &regions(1)?)
+    let share = share(node, call);
+    gpu::reduce(
+        call.dtype,
+        call.op,
+        node.rank,
+        share.from..share.from + share.len,
+        &regions(0)?,
+        &regions(1)?,
+    )
 }

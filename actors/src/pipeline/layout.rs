@@ -1,9 +1,6 @@
 //! Cuts a call's buffers into chunks, and finds a plan's blocks in them. Everything counts elements.
 
-use fanfold_core::plan::{Cut, Place, Span};
-
-/// Blocks start on a cache line, so two ranks never write the same one.
-pub const BLOCK_ALIGNMENT: usize = 64;
+use fanfold_core::plan::{BLOCK_ALIGNMENT, Cut, Place, Span};
 
 /// Which blocks a buffer holds.
 #[derive(Clone, Copy, Debug)]

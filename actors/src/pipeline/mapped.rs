@@ -1,16 +1,16 @@
-//! All-reduce among ranks that can reach each other's buffers.
+//! Collectives among ranks that can reach each other's buffers.
 //!
-//! The ranks first offer their buffers. If all do, the direct plan needs no transfers: each rank
-//! reduces its block straight from all the inputs into all the outputs, and a barrier ends the call.
+//! The ranks first offer their buffers. If all do, nothing needs to be sent: each rank does its
+//! [`Share`] straight from the inputs into the outputs, and a barrier ends the call.
 
 use std::ops::Range;
 
+use arrayvec::ArrayVec;
 use fanfold_core::memory::{Buffers, Loan, Side};
-use fanfold_core::plan::MAX_OPERANDS;
-use fanfold_core::reduce::{Kernel, Source};
-use fanfold_core::{Collective, Description, Error, Result, View, Width};
+use fanfold_core::plan::{MAX_OPERANDS, Share};
+use fanfold_core::reduce::Source;
+use fanfold_core::{Description, Error, Result, View, Width};
 
-use super::layout::BLOCK_ALIGNMENT;
 use super::node::Node;
 use super::stepper::{Arithmetic, QUOTA_BYTES};
 use super::ticket::Ticket;
@@ -19,18 +19,29 @@ use super::wait::Step;
 use crate::nic::{Kind, Port};
 
 /// Below this, copying the data is faster than the second exchange of frames.
-const LEAST_MAPPED_BYTES: usize = 2 << 10;
+const LEAST_MAPPED_BYTES: usize = 4 << 10;
 
 /// Each rank's offer, in rank order. This rank's own entry is unused.
 pub type Offers = [[u64; 2]; MAX_OPERANDS];
 
+/// Whether the call is one to offer these buffers for.
 #[inline(always)]
 pub fn suits(node: &Node, call: &Description, buffers: &Buffers<'_>) -> bool {
-    buffers.len(Side::Output) >= LEAST_MAPPED_BYTES
-        && call.kind == Collective::AllReduce
+    let in_heap = |side| buffers.heap_offset(side).is_some();
+    (in_heap(Side::Input) || in_heap(Side::Output))
+        && (call.count as usize).saturating_mul(call.dtype.size()) >= LEAST_MAPPED_BYTES
         && node.one_host
         && (2..=MAX_OPERANDS).contains(&node.world)
-        && buffers.heap_offset(Side::Input).and(buffers.heap_offset(Side::Output)).is_some()
+        && Share::exposes(call.kind, call.root as usize == node.rank).is_some_and(|[input, output]| {
+            (in_heap(Side::Input) || !input) && (in_heap(Side::Output) || !output)
+        })
+}
+
+/// The share of `node`'s rank in a call that suits.
+#[inline(always)]
+pub fn share(node: &Node, call: &Description) -> Share {
+    let share = Share::of(call.kind, node.rank, node.world, call.root as usize, call.count as usize);
+    share.expect("only calls that have shares are mapped")
 }
 
 /// The offer of buffers that suit.
@@ -72,49 +83,65 @@ pub fn offers(turns: &mut Turns<'_>, ticket: &Ticket<'_>, kind: Kind) -> Option<
     Some(Ok(offers))
 }
 
-/// The elements that `node`'s rank reduces.
-#[inline]
-pub fn own_block(node: &Node, count: usize) -> Range<usize> {
-    let len = count.div_ceil(node.world).next_multiple_of(BLOCK_ALIGNMENT);
-    count.min(node.rank * len)..count.min((node.rank + 1) * len)
-}
-
-/// Reduces `elements` of the rank's own block, each of `size` bytes.
+/// Does `elements` of the rank's share.
 ///
 /// `ports` are those of all the other ranks. Each must have made its offer in this call, and not have
 /// closed the lane since.
 #[inline]
-pub fn reduce(
+pub fn work(
     ports: &mut [Port],
     offers: &Offers,
     buffers: &mut Buffers<'_>,
-    kernel: Kernel,
-    size: usize,
+    (share, reduces): (&Share, bool),
+    Arithmetic { dtype, kernel, .. }: Arithmetic,
     elements: Range<usize>,
 ) -> Result<()> {
-    let (start, len) = (elements.start * size, elements.len() * size);
+    let size = dtype.size();
+    let (from, to) = ((share.from + elements.start) * size, (share.to + elements.start) * size);
+    let (len, stride) = (elements.len() * size, share.stride * size);
     for port in ports.iter_mut() {
         let [input, output] = offers[port.peer];
-        port.reach(input.max(output), start + len)?;
+        if share.sources.contains(&port.peer) {
+            port.reach(input, from + len)?;
+        }
+        if share.targets.contains(&port.peer) {
+            port.reach(output, to + len)?;
+        }
     }
     let (input, output) = buffers.views();
-    let mut sources = [Source { bytes: input.part(start, len), width: Width::Element }; MAX_OPERANDS];
-    let mut targets = [output.part(start, len); MAX_OPERANDS];
+    let mut inputs = [input; MAX_OPERANDS];
+    let mut outputs = [output; MAX_OPERANDS];
     for port in ports.iter() {
-        let heap = port.peer_heap().ok_or(Error::Closed)?;
+        let (heap, [input, output]) = (port.peer_heap().ok_or(Error::Closed)?, offers[port.peer]);
         // SAFETY: the peer lent these buffers to the call, and takes them back only after this rank's
-        // barrier or its `Close` frame. No other rank touches this rank's block of them.
-        let [input, output] =
-            offers[port.peer].map(|offset| unsafe { heap.view(offset + start as u64, len) });
-        (sources[port.peer].bytes, targets[port.peer]) = (*input, output);
+        // barrier or its `Close` frame. Only this rank's share of them is touched below.
+        let view = |offset, len| unsafe { heap.view(offset, len) };
+        if share.sources.contains(&port.peer) {
+            inputs[port.peer] = *view(input, from + len);
+        }
+        if share.targets.contains(&port.peer) {
+            outputs[port.peer] = view(output, to + len);
+        }
     }
-    kernel.reduce(elements.len(), &sources[..=ports.len()], &targets[..=ports.len()], Width::Element);
+    if reduces {
+        let source = |rank: usize| Source { bytes: inputs[rank].part(from, len), width: Width::Element };
+        let sources: ArrayVec<_, MAX_OPERANDS> = share.sources.clone().map(source).collect();
+        let target = |rank: usize| outputs[rank].part(to, len);
+        let targets: ArrayVec<_, MAX_OPERANDS> = share.targets.clone().map(target).collect();
+        kernel.reduce(elements.len(), &sources, &targets, Width::Element);
+    } else {
+        for target in share.targets.clone() {
+            outputs[target]
+                .part(to, len)
+                .write(inputs[share.sources.start].part(from + target * stride, len));
+        }
+    }
     Ok(())
 }
 
 /// The work on host buffers, a piece at a time.
 pub struct Mapped {
-    /// The elements of the rank's block that are done.
+    /// The elements of the rank's share that are done.
     done: usize,
 }
 
@@ -124,13 +151,14 @@ impl Mapped {
         Self { done: 0 }
     }
 
-    /// Done with true once the rank's block is, or with false if some rank's data is not in the heap.
+    /// Done with true once the rank's share is, or with false if some rank's data is not in the heap.
     pub fn advance(
         &mut self,
         turns: &mut Turns<'_>,
         ticket: &Ticket<'_>,
         buffers: &mut Buffers<'_>,
-        Arithmetic { dtype, kernel, .. }: Arithmetic,
+        call: &Description,
+        arithmetic: Arithmetic,
     ) -> Result<Step<bool>> {
         let offers = match offers(turns, ticket, Kind::HostOffer) {
             None => return Ok(Step::Stuck),
@@ -141,13 +169,11 @@ impl Mapped {
         if !ticket.seats().all(|(port, seat)| turns[port].is_open(seat)) {
             return Ok(Step::Stuck);
         }
-        let (node, size) = (&*ticket.lane.node, dtype.size());
-        let block = own_block(node, buffers.len(Side::Output) / size);
-        let start = block.start + self.done;
-        let end = block.end.min(start + QUOTA_BYTES / size);
+        let (node, start) = (&*ticket.lane.node, self.done);
+        let share = share(node, call);
+        self.done = share.len.min(start + QUOTA_BYTES / call.dtype.size());
         let ports = &mut turns.first_nic().ports[..node.neighbours.len()];
-        reduce(ports, &offers, buffers, kernel, size, start..end)?;
-        self.done += end - start;
-        Ok(if end == block.end { Step::Done(true) } else { Step::Moved(QUOTA_BYTES) })
+        work(ports, &offers, buffers, (&share, call.kind.reduces()), arithmetic, start..self.done)?;
+        Ok(if self.done == share.len { Step::Done(true) } else { Step::Moved(QUOTA_BYTES) })
     }
 }

@@ -6,6 +6,7 @@
 
 mod call;
 mod device;
+mod halves;
 mod lane;
 mod layout;
 mod mapped;

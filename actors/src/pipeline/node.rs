@@ -197,8 +197,17 @@ impl Node {
     }
 
     /// The port of a rank of the world. Its link opens on first use.
-    #[inline]
+    #[inline(always)]
     pub(super) fn port(&self, turns: &mut Turns<'_>, peer: usize) -> PortId {
+        // The graph lists a full group by the bits in which its ranks differ from this one.
+        let guess = self.neighbours.get((peer ^ self.rank).wrapping_sub(1));
+        guess
+            .copied()
+            .filter(|&port| turns[port].peer == peer)
+            .unwrap_or_else(|| self.look_up_port(turns, peer))
+    }
+
+    fn look_up_port(&self, turns: &mut Turns<'_>, peer: usize) -> PortId {
         let number = self.placement.nic_of(peer);
         let nic = turns.nic(number);
         let index = nic.find_port(peer).unwrap_or_else(|| {

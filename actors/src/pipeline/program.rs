@@ -3,11 +3,12 @@
 use std::sync::OnceLock;
 
 use arrayvec::ArrayVec;
-use fanfold_core::plan::{self, Action, Algorithm, Cut, MAX_OPERANDS, Place, Plan, Span, neighbours};
+use fanfold_core::plan::{
+    self, Action, Algorithm, BLOCK_ALIGNMENT, Cut, MAX_OPERANDS, Place, Plan, Span, neighbours,
+};
 use fanfold_core::{DataType, Width};
 use rustc_hash::FxHashMap;
 
-use super::layout::BLOCK_ALIGNMENT;
 use super::node::Node;
 use super::turns::{PortId, Turns};
 use crate::nic::Port;
@@ -327,7 +328,8 @@ impl Node {
         scaled: bool,
     ) -> &Program {
         let by_root = &self.programs.0[algorithm.index()][usize::from(scaled)];
-        by_root.get_or_init(|| (0..self.world).map(|_| OnceLock::new()).collect())[root].get_or_init(|| {
+        let roots = || if algorithm.is_rooted() { self.world } else { 1 };
+        by_root.get_or_init(|| (0..roots()).map(|_| OnceLock::new()).collect())[root].get_or_init(|| {
             Box::new(Program::new(self, turns, self.planner.plan(algorithm, self.rank, root), scaled))
         })
     }

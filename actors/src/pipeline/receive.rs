@@ -4,8 +4,10 @@ use std::pin::Pin;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
+use fanfold_core::memory::Loan;
 use fanfold_core::{DataType, Error, Result, ViewMut};
 
+use super::halves;
 use super::lane::Lane;
 use super::stepper::QUOTA_BYTES;
 use super::turns::{NICS, PortId, Turns};
@@ -25,6 +27,11 @@ pub trait Destination: Unpin {
 
     /// Room for at least the elements that were prepared for.
     fn view(&mut self) -> ViewMut<'_>;
+
+    /// Lends that room for writing and returns its offset, if it is in the heap.
+    fn lend(&self) -> Option<(u64, Loan)> {
+        None
+    }
 }
 
 /// A wait for the next message, which resolves to its sender and its count. If it is dropped, the
@@ -42,6 +49,8 @@ struct Incoming<'a, D> {
     /// The ids under which it is among the NICs' receivers, once it has had to wait.
     ids: [Option<SleeperId>; NICS],
     claim: Option<Claim>,
+    /// The destination, while the sender of the claimed message may write [half](halves) of it.
+    loan: Option<Loan>,
     /// How many peers had died when it was first polled, not counting those never reported.
     known_deaths: Option<usize>,
 }
@@ -55,7 +64,7 @@ struct Claim {
 
 impl<'a, D: Destination> Receive<'a, D> {
     /// A receive from rank `from`, or from any. It takes its place in line when first polled.
-    #[inline]
+    #[inline(always)]
     pub fn new(
         lane: &'a Lane,
         from: Option<usize>,
@@ -63,9 +72,22 @@ impl<'a, D: Destination> Receive<'a, D> {
         destination: D,
         timeout: Option<Duration>,
     ) -> Self {
-        let work =
-            Incoming { lane, from, dtype, destination, ids: [None; NICS], claim: None, known_deaths: None };
+        let work = Incoming {
+            lane,
+            from,
+            dtype,
+            destination,
+            ids: [None; NICS],
+            claim: None,
+            loan: None,
+            known_deaths: None,
+        };
         Self { wait: Wait::new(timeout), work }
+    }
+
+    #[inline(never)]
+    fn go_on(&mut self, cx: &mut Context<'_>) -> Poll<Result<(usize, usize)>> {
+        self.wait.poll(&self.work.lane.node, &mut self.work, cx)
     }
 
     /// Where the message went.
@@ -77,15 +99,16 @@ impl<'a, D: Destination> Receive<'a, D> {
 impl<D: Destination> Future for Receive<'_, D> {
     type Output = Result<(usize, usize)>;
 
-    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        let Self { wait, work } = self.get_mut();
+    #[inline(always)]
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        let Self { wait, work } = &mut *self;
         if wait.is_fresh()
             && let Some(received) = work.sprint()
         {
             wait.skip();
             return Poll::Ready(Ok(received));
         }
-        wait.poll(&work.lane.node, work, cx)
+        self.get_mut().go_on(cx)
     }
 }
 
@@ -98,7 +121,7 @@ impl<D: Destination> Drop for Receive<'_, D> {
 
 impl<D: Destination> Incoming<'_, D> {
     /// Takes a small message straight off the link, if it is next there and comes soon.
-    #[inline]
+    #[inline(never)]
     fn sprint(&mut self) -> Option<(usize, usize)> {
         let (node, channel) = (&*self.lane.node, self.lane.channel(Queue::Incoming));
         let from = self.from.filter(|&from| from < node.world && self.destination.check().is_ok())?;
@@ -159,7 +182,8 @@ impl<D: Destination> Incoming<'_, D> {
 
     #[inline]
     fn claim(&mut self, port: &mut Port, id: PortId, seat: Seat) -> Result<Claim> {
-        let [dtype, bytes] = port.channels[seat].label.map(|word| word as usize);
+        let [tags, bytes] = port.channels[seat].label;
+        let (dtype, bytes) = ((tags & !halves::OFFERED) as usize, bytes as usize);
         if dtype != self.dtype as usize {
             let sent = DataType::ALL.get(dtype).copied().unwrap_or(DataType::U8);
             return Err(Error::MessageType { from: port.peer, sent, wanted: self.dtype });
@@ -168,6 +192,16 @@ impl<D: Destination> Incoming<'_, D> {
         port.channels[seat].holder = Holder::Call;
         if !port.channels[seat].inflow.returned {
             port.expect(seat, 0, bytes.max(1) as u64, 0);
+        }
+        let inflow = &mut port.channels[seat].inflow;
+        if tags & halves::OFFERED != 0
+            && inflow.arrived <= halves::middle(bytes) as u64
+            && !std::mem::replace(&mut inflow.invited, true)
+            && let Some((offset, loan)) = self.destination.lend()
+        {
+            self.loan = Some(loan);
+            port.answer_with(seat, Kind::Destination, offset);
+            port.flush();
         }
         Ok(Claim { port: id, seat, bytes })
     }
@@ -207,15 +241,30 @@ impl<D: Destination> Incoming<'_, D> {
                 consumed if consumed == total => return Step::Done(()),
                 _ if moved >= quota => 0,
                 _ if bytes == 0 => port.read_into(seat, (&mut [0u8][..]).into()),
-                consumed => {
-                    port.read_into(seat, self.destination.view().part(0, bytes).skip(consumed as usize))
-                }
+                consumed => self.read_piece(port, seat, consumed as usize, bytes),
             };
             if more == 0 {
                 return Step::after(moved);
             }
             moved += more;
         }
+    }
+
+    fn read_piece(&mut self, port: &mut Port, seat: Seat, consumed: usize, bytes: usize) -> usize {
+        let middle = halves::middle(bytes);
+        if self.loan.is_none() || consumed < middle {
+            let end = if self.loan.is_some() { middle } else { bytes };
+            return port.read_into(seat, self.destination.view().part(consumed, end - consumed));
+        }
+        // If the sender has placed this half, it said so before these frames.
+        let len = port.readable(seat).min(bytes - consumed);
+        if len > 0 {
+            if !port.channels[seat].inflow.placed {
+                self.destination.view().skip(consumed).write(port.bytes(seat).part(0, len));
+            }
+            port.consume(seat, len);
+        }
+        len
     }
 
     /// Fails a receive from any rank if one has died meanwhile, or if none is left.
@@ -262,7 +311,7 @@ impl<D: Destination> Work for Incoming<'_, D> {
             Step::Done(()) => Step::Done((port.peer, claim.bytes >> self.dtype.size().ilog2())),
             _ if port.channels[claim.seat].inflow.voided => {
                 port.end(claim.seat);
-                self.claim = None;
+                (self.claim, self.loan) = (None, None);
                 Step::Moved(0)
             }
             Step::Moved(bytes) => Step::Moved(bytes),
@@ -309,7 +358,9 @@ impl<D: Destination> Work for Incoming<'_, D> {
         if let Some(Claim { port, seat, bytes }) = self.claim.take() {
             if failure.is_none() {
                 turns[port].end(seat);
+                self.loan = None;
             } else {
+                self.loan.take().into_iter().for_each(|loan| turns[port].hold_destination(seat, loan));
                 let consumed = bytes.min(turns[port].channels[seat].inflow.consumed as usize);
                 turns[port].unread(seat, *self.destination.view().part(0, consumed));
             }

@@ -191,7 +191,7 @@ impl Work for Whole<'_, '_> {
                 step_through(turns, ticket, job, 0, *arithmetic)
             }
             (Phase::Mapped(mapped), Memory::Host(buffers)) => {
-                match mapped.advance(turns, ticket, buffers, *arithmetic)? {
+                match mapped.advance(turns, ticket, buffers, &job.description, *arithmetic)? {
                     Step::Done(true) => barrier(turns, ticket, 0, *arithmetic),
                     Step::Done(false) => step_through(turns, ticket, job, 0, *arithmetic),
                     Step::Moved(bytes) => return Ok(Step::Moved(bytes)),

@@ -7,6 +7,7 @@ use std::time::Duration;
 use fanfold_core::memory::{Borrowed, Buffers, Loan, Side};
 use fanfold_core::{DataType, Error, Result, View};
 
+use super::halves::{self, Placing};
 use super::lane::Lane;
 use super::node::Node;
 use super::sprint;
@@ -18,9 +19,14 @@ use crate::nic::{Address, Kind, Payload, Queue, Seat};
 /// A message on its way. If it is dropped, the receiver gets all of it or nothing.
 pub struct Transmit<'a> {
     node: &'a Node,
-    wait: Wait,
-    /// `None` if the message went out whole when it was made.
-    work: Result<Option<Outgoing<'a>>, Box<Error>>,
+    state: State<'a>,
+}
+
+enum State<'a> {
+    /// The message went out whole when it was made.
+    Sent,
+    Refused(Box<Error>),
+    Sending(Wait, Outgoing<'a>),
 }
 
 struct Outgoing<'a> {
@@ -28,11 +34,12 @@ struct Outgoing<'a> {
     seat: Seat,
     buffers: Buffers<'a>,
     loan: Option<Loan>,
+    placing: Option<Placing>,
 }
 
 impl<'a> Transmit<'a> {
     /// Takes the next place among the lane's messages to rank `to`, unless `data` is an error.
-    #[inline]
+    #[inline(always)]
     pub fn new(
         lane: &'a Lane,
         to: usize,
@@ -41,61 +48,77 @@ impl<'a> Transmit<'a> {
         timeout: Duration,
     ) -> Self {
         let node = &*lane.node;
-        let work = node
-            .check_rank(to)
-            .and(data)
-            .map_err(Box::new)
-            .map(|data| Outgoing::start(lane, to, dtype, data));
-        Self { node, wait: Wait::new(Some(timeout)), work }
+        let mut buffers = match node.check_rank(to).and(data) {
+            Ok(data) => Buffers::input(data),
+            Err(cause) => return Self { node, state: State::Refused(Box::new(cause)) },
+        };
+        let Some((port, seat, offers_half)) = start(lane, to, dtype, &mut buffers) else {
+            return Self { node, state: State::Sent };
+        };
+        let outgoing =
+            Outgoing { port, seat, buffers, loan: None, placing: offers_half.then(Placing::default) };
+        Self { node, state: State::Sending(Wait::new(Some(timeout)), outgoing) }
     }
 }
 
 impl Future for Transmit<'_> {
     type Output = Result<()>;
 
-    #[inline]
+    #[inline(always)]
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<()>> {
-        let Self { node, wait, work } = self.get_mut();
-        match work {
-            Ok(None) => Poll::Ready(Ok(())),
-            Ok(Some(work)) => wait.poll(node, work, cx),
-            Err(cause) => Poll::Ready(Err(Error::clone(cause))),
+        match self.state {
+            State::Sent => Poll::Ready(Ok(())),
+            _ => self.get_mut().go_on(cx),
+        }
+    }
+}
+
+impl Transmit<'_> {
+    fn go_on(&mut self, cx: &mut Context<'_>) -> Poll<Result<()>> {
+        match &mut self.state {
+            State::Sent => Poll::Ready(Ok(())),
+            State::Refused(cause) => Poll::Ready(Err(Error::clone(cause))),
+            State::Sending(wait, outgoing) => wait.poll(self.node, outgoing, cx),
         }
     }
 }
 
 impl Drop for Transmit<'_> {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
-        if let Ok(Some(work)) = &mut self.work {
-            self.wait.cancel(self.node, work);
+        if let State::Sending(wait, outgoing) = &mut self.state {
+            wait.cancel(self.node, outgoing);
         }
     }
 }
 
-impl<'a> Outgoing<'a> {
-    /// Sends a small message at once if nothing is before it, and otherwise gives it a ticket.
-    fn start(lane: &Lane, to: usize, dtype: DataType, data: Borrowed<'a>) -> Option<Self> {
-        let (mut turns, mut buffers) = (lane.node.turns(), Buffers::input(data));
-        let (id, channel) = (lane.node.port(&mut turns, to), lane.channel(Queue::Outgoing));
-        let (port, bytes) = (&mut turns[id], buffers.len(Side::Input));
-        let label = [dtype as u64, bytes as u64];
-        if port.begin_whole(channel)
-            && sprint::is_small(bytes, &buffers)
-            && port.send_whole(Address::of(channel), Kind::Paid, label, Payload::or_signal(buffers.views().0))
-        {
-            turns.flush(id);
-            if turns[id].is_flushed() {
-                return None;
-            }
+/// Sends a small message at once if nothing is before it. Otherwise returns its place, and whether it
+/// offers to write [half](halves).
+#[inline(never)]
+fn start(lane: &Lane, to: usize, dtype: DataType, buffers: &mut Buffers<'_>) -> Option<(PortId, Seat, bool)> {
+    let mut turns = lane.node.turns();
+    let (id, channel) = (lane.node.port(&mut turns, to), lane.channel(Queue::Outgoing));
+    let (port, bytes) = (&mut turns[id], buffers.len(Side::Input));
+    let mut label = [dtype as u64, bytes as u64];
+    if port.begin_whole(channel)
+        && sprint::is_small(bytes, buffers)
+        && port.send_whole(Address::of(channel), Kind::Paid, label, Payload::or_signal(buffers.views().0))
+    {
+        turns.flush(id);
+        if turns[id].is_flushed() {
+            return None;
         }
-        let port = &mut turns[id];
-        let channel = port.channels.open(channel);
-        let seat = port.channels.issue(channel);
-        port.adopt(seat, label);
-        port.expect(seat, bytes.max(1) as u64, 0, 0);
-        Some(Self { port: id, seat, buffers, loan: None })
     }
+    let port = &mut turns[id];
+    let offers_half = bytes >= halves::LEAST_BYTES
+        && buffers.heap_offset(Side::Input).is_some()
+        && port.peer_heap().is_some();
+    label[0] |= if offers_half { halves::OFFERED } else { 0 };
+    let channel = port.channels.open(channel);
+    let seat = port.channels.issue(channel);
+    port.adopt(seat, label);
+    port.expect(seat, bytes.max(1) as u64, 0, 0);
+    Some((id, seat, offers_half))
 }
 
 impl Work for Outgoing<'_> {
@@ -108,24 +131,33 @@ impl Work for Outgoing<'_> {
         }
         let heap_offset = self.loan.as_ref().and(self.buffers.heap_offset(Side::Input));
         let (port, (data, _)) = (&mut turns[self.port], self.buffers.views());
-        let mut moved = 0;
-        let is_sent = loop {
-            let out = &port.channels[self.seat].out;
-            let payload = match out.sent {
-                sent if sent == out.total => break true,
-                _ if moved >= QUOTA_BYTES => break false,
-                _ if data.is_empty() => Payload::signal(),
-                sent => Payload {
-                    bytes: data.skip(sent as usize),
-                    heap_offset: heap_offset.map(|start| start + sent),
+        let (total, mut moved) = (data.len().max(1), 0);
+        let end = if self.placing.is_some() { halves::middle(total) } else { total };
+        // Lending costs nothing, so it goes as far as it is allowed.
+        let quota =
+            if heap_offset.is_some() && port.peer_heap().is_some() { usize::MAX } else { QUOTA_BYTES };
+        loop {
+            let sent = port.channels[self.seat].out.sent as usize;
+            let payload = match data.is_empty() {
+                _ if sent == end || moved >= quota => break,
+                true => Payload::signal(),
+                false => Payload {
+                    bytes: data.part(sent, end - sent),
+                    heap_offset: heap_offset.map(|start| start + sent as u64),
                 },
             };
             match port.send(self.seat, payload) {
-                0 => break false,
+                0 => break,
                 bytes => moved += bytes,
             }
-        };
-        let is_done = is_sent && port.is_delivered(self.seat);
+        }
+        if let Some(placing) = &mut self.placing {
+            port.flush();
+            let placed = placing.advance(port, self.seat, data);
+            moved += placed.unwrap_or(1);
+            self.placing.take_if(|_| placed.is_none());
+        }
+        let is_done = port.channels[self.seat].out.sent == total as u64 && port.is_delivered(self.seat);
         turns.flush(self.port);
         Ok(if is_done { Step::Done(()) } else { Step::after(moved) })
     }

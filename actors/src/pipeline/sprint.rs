@@ -7,7 +7,7 @@
 use fanfold_core::memory::{Buffers, Side};
 use fanfold_core::plan::{Algorithm, MAX_OPERANDS, Place, Span};
 use fanfold_core::reduce::{Kernel, Source};
-use fanfold_core::{View, ViewMut, Width};
+use fanfold_core::{Description, View, ViewMut, Width};
 
 use super::call::{Job, Memory, Recipe};
 use super::layout::Blocks;
@@ -15,10 +15,13 @@ use super::mapped::{self, Offers};
 use super::node::Node;
 use super::program::{Op, Operand, Program};
 use super::reservation::Reservation;
-use super::stepper::QUOTA_BYTES;
+use super::stepper::Arithmetic;
 use super::turns::Turns;
 use super::wait::Spin;
 use crate::nic::{Address, Kind, Label, Payload, Port, Queue};
+
+/// The work of a mapped call on a buffer or part of this size is a poll's worth.
+const MOST_MAPPED_BYTES: usize = 512 << 10;
 
 /// How far a call got.
 #[derive(Clone, Copy)]
@@ -80,7 +83,7 @@ pub fn run(turns: &mut Turns<'_>, place: &mut Reservation<'_>, job: &mut Job<'_>
     else {
         return Err(Handover::Untouched);
     };
-    let is_small = if is_mapped { bytes <= QUOTA_BYTES * node.world } else { is_small(bytes, buffers) };
+    let is_small = if is_mapped { bytes <= MOST_MAPPED_BYTES } else { is_small(bytes, buffers) };
     let (id, is_open) = (lane.channel(Queue::Collectives), nic.ended().is_none());
     let ports = &mut nic.ports[..node.neighbours.len()];
     if !(is_small && is_open && program.is_one_exchange && place.is_next()) {
@@ -95,15 +98,17 @@ pub fn run(turns: &mut Turns<'_>, place: &mut Reservation<'_>, job: &mut Job<'_>
     let (address, label) = (Address::of(id), job.description.to_words());
     let mut sprint = Sprint { ports, address, label, spin: node.manner.spin() };
     if is_mapped {
-        sprint.mapped(node, buffers, kernel, job.dtype.size()).ok_or(Handover::Stage(0))?;
+        sprint.mapped(node, &job.description, buffers, kernel).ok_or(Handover::Stage(0))?;
     }
     let ((input, output), strides) = (buffers.views(), [input_stride, output_stride]);
     let outcome = sprint.stages(program, Data { input, output, strides, count, bytes }, kernel);
+    let mut is_flushed = true;
     for index in 0..node.neighbours.len() {
         nic.flush(index);
+        is_flushed &= nic.ports[index].is_flushed();
     }
     match outcome {
-        Ok(()) if nic.ports[..node.neighbours.len()].iter().all(Port::is_flushed) => {
+        Ok(()) if is_flushed => {
             place.pass();
             Ok(())
         }
@@ -164,7 +169,12 @@ impl Sprint<'_> {
 
     #[inline(always)]
     fn arrives(&mut self, seat: usize, kind: Kind, len: usize) -> bool {
-        self.ports[seat].await_whole(self.address, kind, || self.spin.again()) == Some((self.label, len))
+        self.ports[seat].await_whole(
+            self.address,
+            kind,
+            #[inline(always)]
+            || self.spin.again(),
+        ) == Some((self.label, len))
     }
 
     #[inline(always)]
@@ -219,9 +229,15 @@ impl Sprint<'_> {
         Source { bytes, width: Width::Element }
     }
 
-    /// Exchanges offers and reduces the rank's block. The buffers need no loan before the turn ends.
+    /// Exchanges offers and does the rank's share. The buffers need no loan before the turn ends.
     #[inline(never)]
-    fn mapped(&mut self, node: &Node, buffers: &mut Buffers<'_>, kernel: Kernel, size: usize) -> Option<()> {
+    fn mapped(
+        &mut self,
+        node: &Node,
+        call: &Description,
+        buffers: &mut Buffers<'_>,
+        kernel: Kernel,
+    ) -> Option<()> {
         let own = mapped::offsets(buffers);
         let send =
             |port: &mut Port| port.send_whole(self.address, Kind::HostOffer, self.label, own[..].into());
@@ -240,7 +256,9 @@ impl Sprint<'_> {
             port.take_whole(0);
             port.passed.offer = Some(*offer);
         }
-        let block = mapped::own_block(node, buffers.len(Side::Output) >> size.ilog2());
-        mapped::reduce(self.ports, &offers, buffers, kernel, size, block).ok()
+        let (share, arithmetic) =
+            (mapped::share(node, call), Arithmetic { dtype: call.dtype, kernel, factor: 0 });
+        mapped::work(self.ports, &offers, buffers, (&share, call.kind.reduces()), arithmetic, 0..share.len)
+            .ok()
     }
 }

@@ -232,11 +232,16 @@ impl Wait {
     }
 
     /// Concludes a call that is dropped before it has finished.
-    #[inline]
+    #[inline(always)]
     pub fn cancel(&mut self, node: &Node, work: &mut impl Work) {
         if !self.concluded {
-            self.conclude(&mut node.turns(), work, Some(&Error::Cancelled { rank: node.rank }));
+            self.conclude_as_cancelled(node, work);
         }
+    }
+
+    #[cold]
+    fn conclude_as_cancelled(&mut self, node: &Node, work: &mut impl Work) {
+        self.conclude(&mut node.turns(), work, Some(&Error::Cancelled { rank: node.rank }));
     }
 
     fn identity(&self) -> usize {

@@ -101,13 +101,13 @@ impl Operation {
     }
 
     /// This rank's time for a batch, in which a root moves on at each call. It is the only code
-    /// compiled for each type and operation.
-    pub fn time<T: Element>(
+    /// compiled for each type, memory and operation.
+    pub fn time<T: Element, B: DataMut<T>>(
         self,
         rank: &Rank,
         calls: usize,
-        input: &mut dyn DataMut<T>,
-        output: &mut dyn DataMut<T>,
+        input: &mut B,
+        output: &mut B,
     ) -> Result<Duration> {
         let (comm, me, world) = (&rank.comm, rank.comm.rank(), rank.comm.world_size());
         match self {

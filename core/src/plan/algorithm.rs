@@ -100,6 +100,11 @@ impl Algorithm {
         }
     }
 
+    /// Whether its plans depend on a root.
+    pub fn is_rooted(self) -> bool {
+        Collective::ALL.iter().any(|&kind| kind.is_rooted() && Self::serving(kind).contains(&self))
+    }
+
     /// Whether some rank's plan may deal with a rank that is not its neighbour in the fixed graph.
     #[inline]
     pub const fn leaves_graph(self, world: usize) -> bool {

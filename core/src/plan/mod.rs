@@ -19,6 +19,7 @@ mod planner;
 mod reduce;
 mod reduce_scatter;
 mod reduction;
+mod share;
 mod stage;
 mod topology;
 
@@ -26,5 +27,6 @@ pub use algorithm::Algorithm;
 pub use builder::PlanBuilder;
 pub use check::{Expected, Flaw, Goal, check};
 pub use planner::Planner;
+pub use share::{BLOCK_ALIGNMENT, Share};
 pub use stage::{Action, Cut, MAX_OPERANDS, Operand, Place, Plan, Register, Span, Stage};
 pub use topology::{Topology, neighbours};

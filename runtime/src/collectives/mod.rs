@@ -1,4 +1,6 @@
 //! The collectives. Each checks its arguments, and describes a job for the pipeline.
+//!
+//! They are inlined, so that a future is built where it stays: copying it is a tenth of a small call.
 
 pub mod custom;
 mod parts;
@@ -6,6 +8,7 @@ mod values;
 mod varied;
 mod whole;
 
+use std::fmt::Display;
 use std::hash::{BuildHasher, Hash};
 
 use fanfold_actors::pipeline::{Call, Job, Memory, Reservation, Shape};
@@ -46,16 +49,21 @@ impl Communicator {
         Reservation::new(&self.lane, Algorithm::serving(kind).iter().any(leaves_graph))
     }
 
-    #[inline]
+    #[inline(always)]
     fn expect_length(&self, what: &str, passed: usize, expected: usize) -> Result<()> {
         if passed == expected {
             return Ok(());
         }
-        Err(Error::Length { rank: self.rank(), what: what.into(), passed, expected })
+        Err(self.wrong_length(what, passed, expected))
+    }
+
+    #[cold]
+    fn wrong_length(&self, what: impl Display, passed: usize, expected: usize) -> Error {
+        Error::Length { rank: self.rank(), what: what.to_string(), passed, expected }
     }
 
     /// The length of one rank's part of a buffer.
-    #[inline]
+    #[inline(always)]
     fn part_of(&self, what: &str, passed: usize) -> Result<usize> {
         let world = self.world_size();
         if passed.is_multiple_of(world) {
@@ -70,7 +78,7 @@ fn digest(value: &(impl Hash + ?Sized)) -> u64 {
     FxBuildHasher.hash_one(value)
 }
 
-#[inline]
+#[inline(always)]
 fn describe<T: Element>(kind: Collective, root: usize, count: usize) -> Description {
     let mut description = Description::new(kind, T::TYPE, count);
     description.root = root as u32;

@@ -9,7 +9,7 @@ use crate::{Communicator, Data, DataMut, Exchange, Reduction};
 
 impl Communicator {
     /// Gives each rank, in `part`, the sum of all ranks' values for its part of `all`.
-    #[inline]
+    #[inline(always)]
     pub fn reduce_scatter<'a, T: Element>(
         &'a self,
         all: &'a (impl Data<T> + ?Sized),
@@ -19,7 +19,7 @@ impl Communicator {
     }
 
     /// Like [`Self::reduce_scatter`], into the rank's own part of `all`. The rest is unchanged.
-    #[inline]
+    #[inline(always)]
     pub fn reduce_scatter_in_place<'a, T: Element>(
         &'a self,
         all: &'a mut (impl DataMut<T> + ?Sized),
@@ -28,7 +28,7 @@ impl Communicator {
     }
 
     /// Gives every rank, in `all`, the `part` of each rank.
-    #[inline]
+    #[inline(always)]
     pub fn all_gather<'a, T: Element>(
         &'a self,
         part: &'a (impl Data<T> + ?Sized),
@@ -38,7 +38,7 @@ impl Communicator {
     }
 
     /// Like [`Self::all_gather`], from the rank's own part of `all`.
-    #[inline]
+    #[inline(always)]
     pub fn all_gather_in_place<'a, T: Element>(
         &'a self,
         all: &'a mut (impl DataMut<T> + ?Sized),
@@ -47,7 +47,7 @@ impl Communicator {
     }
 
     /// Like [`Self::all_gather`], but only `root` gets the parts. Elsewhere `all` may be empty.
-    #[inline]
+    #[inline(always)]
     pub fn gather<'a, T: Element>(
         &'a self,
         part: &'a (impl Data<T> + ?Sized),
@@ -58,7 +58,7 @@ impl Communicator {
     }
 
     /// Like [`Self::gather`], from the rank's own part of `all`, which has its full length everywhere.
-    #[inline]
+    #[inline(always)]
     pub fn gather_in_place<'a, T: Element>(
         &'a self,
         all: &'a mut (impl DataMut<T> + ?Sized),
@@ -68,7 +68,7 @@ impl Communicator {
     }
 
     /// Gives each rank, in `part`, its part of the root's `all`. Elsewhere `all` may be empty.
-    #[inline]
+    #[inline(always)]
     pub fn scatter<'a, T: Element>(
         &'a self,
         all: &'a (impl Data<T> + ?Sized),
@@ -79,7 +79,7 @@ impl Communicator {
     }
 
     /// Like [`Self::scatter`], into the rank's own part of `all`, which has its full length everywhere.
-    #[inline]
+    #[inline(always)]
     pub fn scatter_in_place<'a, T: Element>(
         &'a self,
         all: &'a mut (impl DataMut<T> + ?Sized),
@@ -89,21 +89,26 @@ impl Communicator {
     }
 
     /// Sends part N of `outgoing` to rank N, and fills part N of `incoming` from rank N.
-    #[inline]
+    #[inline(always)]
     pub fn all_to_all<'a, T: Element>(
         &'a self,
         outgoing: &'a (impl Data<T> + ?Sized),
         incoming: &'a mut (impl DataMut<T> + ?Sized),
     ) -> Exchange<'a> {
         let ((len, outgoing), (room, incoming)) = (outgoing.locate(), incoming.locate_mut());
-        Exchange(self.call::<T>(Collective::AllToAll, 0, || {
-            let count = self.part_of("`outgoing` of all_to_all", len)?;
-            self.expect_length("`incoming` of all_to_all", room, len)?;
-            Ok((Shape::whole(count), apart(outgoing, incoming)?))
-        }))
+        Exchange(self.call::<T>(
+            Collective::AllToAll,
+            0,
+            #[inline(always)]
+            || {
+                let count = self.part_of("`outgoing` of all_to_all", len)?;
+                self.expect_length("`incoming` of all_to_all", room, len)?;
+                Ok((Shape::whole(count), apart(outgoing, incoming)?))
+            },
+        ))
     }
 
-    #[inline]
+    #[inline(always)]
     fn part_to_all<'a, T: Element>(
         &'a self,
         kind: Collective,
@@ -112,13 +117,18 @@ impl Communicator {
         all: &'a mut (impl DataMut<T> + ?Sized),
     ) -> Call<'a> {
         let ((count, part), (len, all)) = (part.locate(), all.locate_mut());
-        self.call::<T>(kind, root, || {
-            self.expect_all(kind, root, len, count.saturating_mul(self.world_size()))?;
-            Ok((Shape { input: Blocks::Own(count), ..Shape::whole(count) }, apart(part, all)?))
-        })
+        self.call::<T>(
+            kind,
+            root,
+            #[inline(always)]
+            || {
+                self.expect_all(kind, root, len, count.saturating_mul(self.world_size()))?;
+                Ok((Shape { input: Blocks::Own(count), ..Shape::whole(count) }, apart(part, all)?))
+            },
+        )
     }
 
-    #[inline]
+    #[inline(always)]
     fn all_to_part<'a, T: Element>(
         &'a self,
         kind: Collective,
@@ -127,14 +137,19 @@ impl Communicator {
         part: &'a mut (impl DataMut<T> + ?Sized),
     ) -> Call<'a> {
         let ((len, all), (count, part)) = (all.locate(), part.locate_mut());
-        self.call::<T>(kind, root, || {
-            self.expect_all(kind, root, len, count.saturating_mul(self.world_size()))?;
-            Ok((Shape { output: Blocks::Own(count), ..Shape::whole(count) }, apart(all, part)?))
-        })
+        self.call::<T>(
+            kind,
+            root,
+            #[inline(always)]
+            || {
+                self.expect_all(kind, root, len, count.saturating_mul(self.world_size()))?;
+                Ok((Shape { output: Blocks::Own(count), ..Shape::whole(count) }, apart(all, part)?))
+            },
+        )
     }
 
     /// A call whose `side` is the rank's own part of its other side.
-    #[inline]
+    #[inline(always)]
     fn own_part_in_place<'a, T: Element>(
         &'a self,
         kind: Collective,
@@ -143,17 +158,23 @@ impl Communicator {
         side: Side,
     ) -> Call<'a> {
         let (len, all) = all.locate_mut();
-        self.call::<T>(kind, root, || {
-            let (count, mut buffers) = (self.part_of("`all`", len)?, Buffers::in_place(all.host()?));
-            let (mut shape, bytes) = (Shape::whole(count), count * size_of::<T>());
-            buffers.narrow(side, self.rank() * bytes..(self.rank() + 1) * bytes);
-            *(if side == Side::Input { &mut shape.input } else { &mut shape.output }) = Blocks::Own(count);
-            Ok((shape, Memory::Host(buffers)))
-        })
+        self.call::<T>(
+            kind,
+            root,
+            #[inline(always)]
+            || {
+                let (count, mut buffers) = (self.part_of("`all`", len)?, Buffers::in_place(all.host()?));
+                let (mut shape, bytes) = (Shape::whole(count), count * size_of::<T>());
+                buffers.narrow(side, self.rank() * bytes..(self.rank() + 1) * bytes);
+                *(if side == Side::Input { &mut shape.input } else { &mut shape.output }) =
+                    Blocks::Own(count);
+                Ok((shape, Memory::Host(buffers)))
+            },
+        )
     }
 
     /// Checks the length of the buffer of all parts, on the ranks that use it.
-    #[inline]
+    #[inline(always)]
     pub(super) fn expect_all(
         &self,
         kind: Collective,
@@ -164,6 +185,6 @@ impl Communicator {
         if passed == expected || kind.is_rooted() && self.rank() != root {
             return Ok(());
         }
-        self.expect_length(&format!("`all` of {}", kind.name()), passed, expected)
+        Err(self.wrong_length(format_args!("`all` of {}", kind.name()), passed, expected))
     }
 }

@@ -12,7 +12,7 @@ impl Communicator {
     ///
     /// Each element's result depends only on the ranks' values for it, so it is the same on every rank,
     /// at any size, over any transport. [`Reduction::op`] chooses another operator.
-    #[inline]
+    #[inline(always)]
     pub fn all_reduce<'a, T: Element>(
         &'a self,
         data: &'a mut (impl DataMut<T> + ?Sized),
@@ -21,21 +21,26 @@ impl Communicator {
     }
 
     /// Like [`Self::all_reduce`], from `input` into an `output` of the same length.
-    #[inline]
+    #[inline(always)]
     pub fn all_reduce_into<'a, T: Element>(
         &'a self,
         input: &'a (impl Data<T> + ?Sized),
         output: &'a mut (impl DataMut<T> + ?Sized),
     ) -> Reduction<'a, T> {
         let ((count, input), (room, output)) = (input.locate(), output.locate_mut());
-        Reduction::new(self.call::<T>(Collective::AllReduce, 0, || {
-            self.expect_length("the output of all_reduce_into", room, count)?;
-            Ok((Shape::whole(count), apart(input, output)?))
-        }))
+        Reduction::new(self.call::<T>(
+            Collective::AllReduce,
+            0,
+            #[inline(always)]
+            || {
+                self.expect_length("the output of all_reduce_into", room, count)?;
+                Ok((Shape::whole(count), apart(input, output)?))
+            },
+        ))
     }
 
     /// Like [`Self::all_reduce`], but only `root` gets the result. The others' `data` is unchanged.
-    #[inline]
+    #[inline(always)]
     pub fn reduce<'a, T: Element>(
         &'a self,
         data: &'a mut (impl DataMut<T> + ?Sized),
@@ -45,7 +50,7 @@ impl Communicator {
     }
 
     /// Like [`Self::reduce`], into an `output` that may be empty away from the root.
-    #[inline]
+    #[inline(always)]
     pub fn reduce_into<'a, T: Element>(
         &'a self,
         input: &'a (impl Data<T> + ?Sized),
@@ -53,16 +58,21 @@ impl Communicator {
         root: usize,
     ) -> Reduction<'a, T> {
         let ((count, input), (room, output)) = (input.locate(), output.locate_mut());
-        Reduction::new(self.call::<T>(Collective::Reduce, root, || {
-            if self.rank() == root {
-                self.expect_length("the output of reduce_into", room, count)?;
-            }
-            Ok((Shape::whole(count), apart(input, output)?))
-        }))
+        Reduction::new(self.call::<T>(
+            Collective::Reduce,
+            root,
+            #[inline(always)]
+            || {
+                if self.rank() == root {
+                    self.expect_length("the output of reduce_into", room, count)?;
+                }
+                Ok((Shape::whole(count), apart(input, output)?))
+            },
+        ))
     }
 
     /// Replaces `data` on every rank with that of `root`.
-    #[inline]
+    #[inline(always)]
     pub fn broadcast<'a, T: Element>(
         &'a self,
         data: &'a mut (impl DataMut<T> + ?Sized),
@@ -72,7 +82,7 @@ impl Communicator {
     }
 
     /// Like [`Self::broadcast`], from an `input` that may be empty away from the root.
-    #[inline]
+    #[inline(always)]
     pub fn broadcast_into<'a, T: Element>(
         &'a self,
         input: &'a (impl Data<T> + ?Sized),
@@ -80,23 +90,31 @@ impl Communicator {
         root: usize,
     ) -> Exchange<'a> {
         let ((given, input), (count, output)) = (input.locate(), output.locate_mut());
-        Exchange(self.call::<T>(Collective::Broadcast, root, || {
-            if self.rank() == root {
-                self.expect_length("the output of broadcast_into", count, given)?;
-            }
-            Ok((Shape::whole(count), apart(input, output)?))
-        }))
+        Exchange(self.call::<T>(
+            Collective::Broadcast,
+            root,
+            #[inline(always)]
+            || {
+                if self.rank() == root {
+                    self.expect_length("the output of broadcast_into", count, given)?;
+                }
+                Ok((Shape::whole(count), apart(input, output)?))
+            },
+        ))
     }
 
     /// Resolves once every rank has entered the barrier.
-    #[inline]
+    #[inline(always)]
     pub fn barrier(&self) -> Exchange<'_> {
-        Exchange(
-            self.call::<u8>(Collective::Barrier, 0, || Ok((Shape::whole(0), Memory::Host(Buffers::NONE)))),
-        )
+        Exchange(self.call::<u8>(
+            Collective::Barrier,
+            0,
+            #[inline(always)]
+            || Ok((Shape::whole(0), Memory::Host(Buffers::NONE))),
+        ))
     }
 
-    #[inline]
+    #[inline(always)]
     fn in_place<'a, T: Element>(
         &'a self,
         kind: Collective,
@@ -104,6 +122,11 @@ impl Communicator {
         data: &'a mut (impl DataMut<T> + ?Sized),
     ) -> Call<'a> {
         let (count, data) = data.locate_mut();
-        self.call::<T>(kind, root, || Ok((Shape::whole(count), in_place(data)?)))
+        self.call::<T>(
+            kind,
+            root,
+            #[inline(always)]
+            || Ok((Shape::whole(count), in_place(data)?)),
+        )
     }
 }

@@ -63,7 +63,11 @@ impl ShmLink {
     /// Needs [`Queue::has_entry`].
     #[inline]
     fn publish(&mut self, header: &Header, inline: [u64; 2], place: u8, len: usize) {
-        let frame = Frame { header: *header, inline, extent: (len as u32) << 8 | u32::from(place) };
+        // Both were just written a word at a time, and a wider load would wait for those stores.
+        // SAFETY: a reference can be read.
+        let word = |word: &u64| unsafe { std::ptr::read_volatile(word) };
+        let (header, inline) = (header.each_ref().map(word), inline.each_ref().map(word));
+        let frame = Frame { header, inline, extent: (len as u32) << 8 | u32::from(place) };
         // SAFETY: `has_entry` saw that the peer has consumed the frame that last used this entry.
         unsafe { self.queue.publish(&frame) };
     }

@@ -117,6 +117,14 @@ impl Port {
         }
     }
 
+    /// Keeps the destination of a cancelled receive until its sender is done with the message.
+    pub fn hold_destination(&mut self, seat: Seat, loan: Loan) {
+        match self.gone {
+            None => self.channels[seat].inflow.loan = Some(loan),
+            Some(_) => self.hold(seat, &loan),
+        }
+    }
+
     /// Memory that the peer may still touch is leaked, because nothing will say when it stops.
     fn give_up(&self, loans: impl IntoIterator<Item = Loan>) {
         if self.peer_may_touch_heap {
@@ -146,8 +154,11 @@ impl Port {
         if self.head != Head::Unread {
             self.head = Head::Unwanted;
         }
-        for conversation in self.channels.iter_mut().flat_map(|channel| &mut channel.conversations) {
-            (conversation.spoiled, conversation.inflow.backlog) = (true, None);
+        for channel in self.channels.iter_mut() {
+            for conversation in &mut channel.conversations {
+                (conversation.spoiled, conversation.inflow.backlog) = (true, None);
+                channel.loans.extend(conversation.inflow.loan.take());
+            }
         }
         self.alerts.push(Alert::Everyone);
     }
@@ -182,6 +193,9 @@ impl Port {
         for channel in self.channels.iter_mut() {
             channel.unanswered = 0;
             loans.append(&mut channel.loans);
+            loans.extend(
+                channel.conversations.iter_mut().filter_map(|conversation| conversation.inflow.loan.take()),
+            );
         }
         self.give_up(loans);
         self.alerts.push(Alert::Everyone);

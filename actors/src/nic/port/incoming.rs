@@ -247,7 +247,7 @@ impl Port {
             Kind::Credit => self.alerts.extend(self.awaiting_credit.drain(..).map(Alert::Sleeper)),
             Kind::Death => self.alerts.push(Alert::Death(frame.label[0] as usize)),
             Kind::Close => self.peer_closed_lane(frame.channel, cause()?),
-            Kind::Grant => self.granted(frame),
+            Kind::Grant | Kind::Destination => self.answered(frame),
             kind => {
                 let Some(seat) = self.admit(frame) else {
                     let index = self.channels.open(frame.channel);
@@ -264,6 +264,7 @@ impl Port {
                     Kind::Refusal => {
                         (conversation.fault, conversation.spoiled) = (Some(Arc::new(cause()?)), true)
                     }
+                    Kind::Placed => conversation.inflow.placed = true,
                     Kind::Void => self.voided(seat),
                     Kind::HostOffer | Kind::DeviceOffer => {
                         conversation.inflow.offer =
@@ -276,10 +277,13 @@ impl Port {
         Ok(true)
     }
 
-    fn granted(&mut self, frame: &Frame) {
+    fn answered(&mut self, frame: &Frame) {
         let channel = self.channels.find(frame.channel);
         if let Some(conversation) = channel.and_then(|index| self.channels[index].get_mut(frame.ticket)) {
-            conversation.out.allowed = conversation.out.allowed.max(frame.label[0]);
+            match frame.kind {
+                Kind::Grant => conversation.out.allowed = conversation.out.allowed.max(frame.label[0]),
+                _ => conversation.out.destination = Some(frame.label[0]),
+            }
             Self::alert(&mut self.alerts, conversation);
         }
     }

@@ -271,7 +271,7 @@ impl Port {
     }
 
     /// Whether the link is armed for all that the port is waiting for.
-    #[inline]
+    #[inline(always)]
     pub fn is_armed(&self) -> bool {
         self.armed == Some(Interest::FramesAndRoom) || self.armed == Some(self.interest())
     }

@@ -10,8 +10,7 @@ use crate::nic::channel::Seat;
 use crate::nic::conversation::Hitch;
 use crate::nic::frame::{Frame, Kind};
 
-/// A frame this small queues for a full link at once, which puts it ahead of every bulk sender. Every
-/// link carries frames of this size.
+/// A frame this small queues for a full link at once, which puts it ahead of every bulk sender.
 const SMALL_BYTES: usize = 16 << 10;
 /// Bounds the time for which one lent frame holds up the frames behind it.
 const MOST_LENT_BYTES: usize = 256 << 10;
@@ -148,10 +147,15 @@ impl Port {
     fn send_grant_if_due(&mut self, seat: Seat) {
         let conversation = &mut self.channels[seat];
         if let Some(limit) = conversation.inflow.take_grant().filter(|_| conversation.fault.is_none()) {
-            let ticket = conversation.inflow.peers_ticket;
-            let bare = Frame::bare(Kind::Grant, self.channels[seat.channel].id);
-            self.post(Frame { ticket, label: [limit, 0], ..bare }, View::EMPTY);
+            self.answer_with(seat, Kind::Grant, limit);
         }
+    }
+
+    /// Sends a frame about the peer's bytes of a conversation, which the peer's own ticket names.
+    pub fn answer_with(&mut self, seat: Seat, kind: Kind, value: u64) {
+        let (ticket, bare) =
+            (self.channels[seat].inflow.peers_ticket, Frame::bare(kind, self.channels[seat.channel].id));
+        self.post(Frame { ticket, label: [value, 0], ..bare }, View::EMPTY);
     }
 
     #[inline]
