@@ -9,6 +9,7 @@ mod device;
 mod halves;
 mod lane;
 mod layout;
+mod lockstep;
 mod mapped;
 mod node;
 mod program;

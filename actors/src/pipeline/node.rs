@@ -11,6 +11,7 @@ use rustc_hash::FxHashMap;
 use tokio::runtime::Handle;
 use tokio::sync::mpsc;
 
+use super::lockstep::Lockstep;
 use super::program::Programs;
 use super::reservation::Order;
 use super::run::Runs;
@@ -75,6 +76,7 @@ pub struct Node {
     pub(super) programs: Programs,
     pub(super) scratch: ScratchPool,
     pub(super) runs: Runs,
+    pub(super) lockstep: Lockstep,
     pub(super) manner: Manner,
     placement: Arc<Placement>,
     /// The peers to open links to, each at most once. `None` ends the wiring.
@@ -137,6 +139,7 @@ impl Node {
             programs: Programs::default(),
             scratch: ScratchPool::default(),
             runs: Runs::default(),
+            lockstep: Lockstep::default(),
             placement,
             requests,
             lanes: Mutex::default(),

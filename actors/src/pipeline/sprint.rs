@@ -4,6 +4,8 @@
 //! same frames as the [`Stepper`](super::stepper::Stepper), and hands over to that between two stages
 //! as soon as anything is out of the ordinary, a long wait included.
 
+use std::time::Instant;
+
 use fanfold_core::memory::{Buffers, Side};
 use fanfold_core::plan::{Algorithm, MAX_OPERANDS, Place, Span};
 use fanfold_core::reduce::{Kernel, Source};
@@ -11,6 +13,7 @@ use fanfold_core::{Description, View, ViewMut, Width};
 
 use super::call::{Job, Memory, Recipe};
 use super::layout::Blocks;
+use super::lockstep::Lockstep;
 use super::mapped::{self, Offers};
 use super::node::Node;
 use super::program::{Op, Operand, Program};
@@ -39,6 +42,8 @@ struct Sprint<'s> {
     address: Address,
     label: Label,
     spin: Spin<'s>,
+    lockstep: &'s Lockstep,
+    timed_since: Option<Instant>,
 }
 
 /// Where the blocks are. Each has `count` elements in `bytes`.
@@ -96,7 +101,14 @@ pub fn run(turns: &mut Turns<'_>, place: &mut Reservation<'_>, job: &mut Job<'_>
     }
 
     let (address, label) = (Address::of(id), job.description.to_words());
-    let mut sprint = Sprint { ports, address, label, spin: node.manner.spin() };
+    let mut sprint = Sprint {
+        ports,
+        address,
+        label,
+        spin: node.manner.spin(),
+        lockstep: &node.lockstep,
+        timed_since: None,
+    };
     if is_mapped {
         sprint.mapped(node, &job.description, buffers, kernel).ok_or(Handover::Stage(0))?;
     }
@@ -146,10 +158,7 @@ impl Sprint<'_> {
                 return Err(index);
             }
         }
-        // A flush waits for the cache line, so all the sends get under way first.
-        for port in &mut *self.ports {
-            port.flush();
-        }
+        self.turn_round();
         for (index, stage) in others.iter().enumerate() {
             let is_done = match stage.op {
                 Op::Reduce { ref operands, into } => self.reduce(operands, data, data.target(into), kernel),
@@ -167,14 +176,27 @@ impl Sprint<'_> {
         Ok(())
     }
 
+    /// Goes from sending to receiving. A flush waits for its cache line, so it follows all the sends.
+    #[inline(always)]
+    fn turn_round(&mut self) {
+        self.timed_since = self.lockstep.hold_back();
+        for port in &mut *self.ports {
+            port.flush();
+        }
+    }
+
     #[inline(always)]
     fn arrives(&mut self, seat: usize, kind: Kind, len: usize) -> bool {
-        self.ports[seat].await_whole(
+        let found = self.ports[seat].await_whole(
             self.address,
             kind,
             #[inline(always)]
             || self.spin.again(),
-        ) == Some((self.label, len))
+        );
+        if let Some(since) = self.timed_since.take() {
+            self.lockstep.answered(since);
+        }
+        found == Some((self.label, len))
     }
 
     #[inline(always)]
@@ -242,9 +264,7 @@ impl Sprint<'_> {
         let send =
             |port: &mut Port| port.send_whole(self.address, Kind::HostOffer, self.label, own[..].into());
         let is_sent = self.ports.iter_mut().all(send);
-        for port in &mut *self.ports {
-            port.flush();
-        }
+        self.turn_round();
         let mut offers = Offers::default();
         for seat in 0..self.ports.len() {
             if !(is_sent && self.arrives(seat, Kind::HostOffer, size_of_val(&own))) {
