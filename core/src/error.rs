@@ -145,6 +145,18 @@ pub enum Error {
     #[error("rank {rank} is gone ({cause}): see its output for the reason")]
     PeerGone { rank: usize, cause: String },
 
+    /// The other ranks agreed on a new world without this one.
+    #[error(
+        "rank {rank} was left out, since it was late or cut off, and the other ranks have gone on: exit, or connect again as a newcomer"
+    )]
+    LeftOut { rank: usize },
+
+    /// Too few ranks could be reached to go on safely.
+    #[error(
+        "no majority of the {world} ranks answered, and rank {rank} may still be running: going on could split the job in two, so restart it"
+    )]
+    NoMajority { rank: usize, world: usize },
+
     /// A receive from any rank has nobody left to wait for.
     #[error("all the other ranks have gone, so no message will come")]
     AllGone,

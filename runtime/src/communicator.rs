@@ -8,7 +8,7 @@ use fanfold_actors::pipeline::{Lane, LaneId, Node, Realm};
 use fanfold_core::{Error, Result};
 
 use crate::join::{Line, Member, Membership, Origin};
-use crate::wiring::{self, on_control_thread};
+use crate::wiring::{self, Opening, on_control_thread};
 use crate::{Builder, Steps};
 
 /// One rank's handle to a world of ranks, and to one lane of it.
@@ -29,7 +29,13 @@ pub struct Communicator {
 impl Builder {
     /// Joins the job. Resolves once every rank has joined, and this one's neighbours are linked.
     pub fn connect(self) -> Steps<'static, Communicator> {
-        Steps::new(on_control_thread(async { Communicator::start(self.join().await?).await }))
+        Steps::new(on_control_thread(async {
+            match self.is_newcomer {
+                // It has its place already, so a neighbour that has died since is a reason to shrink.
+                true => Ok(Communicator::start_unlinked(self.join().await?)?.0),
+                false => Communicator::start(self.join().await?).await,
+            }
+        }))
     }
 
     /// Makes all `world` ranks of a job in this process, in rank order. Only
@@ -64,9 +70,16 @@ impl Communicator {
     }
 
     async fn start_within(membership: Membership, patience: Duration) -> Result<Self> {
+        let (comm, opening) = Self::start_unlinked(membership)?;
+        opening.finish(patience).await.map(|()| comm)
+    }
+
+    /// Does not wait for the links to the neighbours. If one fails, so do the calls that need it.
+    pub(crate) fn start_unlinked(membership: Membership) -> Result<(Self, Opening)> {
         let (timeout, local_rank) = (membership.timeout, membership.endpoint.local_rank);
         let origin = Some(Arc::new(membership.origin()));
-        Ok(Self { local_rank, origin, ..Self::on(wiring::start(membership, patience).await?, timeout) })
+        let (node, opening) = wiring::start(membership)?;
+        Ok((Self { local_rank, origin, ..Self::on(node, timeout) }, opening))
     }
 
     pub(crate) fn origin(&self) -> Result<&Origin> {

@@ -22,6 +22,7 @@ mod device;
 mod futures;
 mod host;
 mod join;
+mod membership;
 mod messages;
 mod range;
 mod split;
@@ -39,4 +40,6 @@ pub use self::device::{DeviceBuffer, DeviceRange, DeviceRangeMut, Gpu};
 pub use self::futures::{Exchange, Reduction, Steps};
 pub use self::host::{HostBuffer, HostRange, HostRangeMut};
 pub use self::join::{Builder, Encryption};
+#[doc(hidden)]
+pub use self::membership::{Fate, Survivors};
 pub use self::messages::{Message, Messages, Recv, RecvAny, RecvVec, Transmit};

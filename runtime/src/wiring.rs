@@ -14,32 +14,44 @@ use tokio::sync::{mpsc, oneshot};
 
 use crate::join::{Connection, Membership, Switchboard};
 
-/// Resolves once the links to the rank's neighbours are open. Runs on the control thread.
-pub(crate) async fn start(membership: Membership, timeout: Duration) -> Result<Arc<Node>> {
+/// Runs on the control thread.
+pub(crate) fn start(membership: Membership) -> Result<(Arc<Node>, Opening)> {
     let Membership { rank, roster, endpoint, switchboard, .. } = membership;
     let (node, wiring, requests) = Node::start(Setup {
         rank,
         hosts: roster.memory_domains(),
-        crowded_here: endpoint.crowded_here,
-        crowded_anywhere: endpoint.crowded_anywhere,
+        // A job that has grown may be crowded though it was not at first.
+        crowded_here: endpoint.crowded_here || roster.is_crowded(rank),
+        crowded_anywhere: endpoint.crowded_anywhere || roster.any_host_is_crowded(),
         clock: Clock::Real,
     })?;
-    let mut missing: Vec<_> = neighbours(rank, roster.world()).collect();
-    let (opened, mut outcomes) = mpsc::unbounded_channel();
+    let (opened, outcomes) = mpsc::unbounded_channel();
     tokio::spawn(supply_links(rank, wiring, requests, switchboard, opened));
-    let all_open = async {
-        while !missing.is_empty() {
-            let (peer, outcome) = outcomes.recv().await.ok_or(Error::Closed)?;
-            if let Some(position) = missing.iter().position(|&neighbour| neighbour == peer) {
-                missing.swap_remove(position);
-                outcome?;
+    Ok((node, Opening { missing: neighbours(rank, roster.world()).collect(), outcomes }))
+}
+
+/// The links to a rank's neighbours, which go on opening if this is dropped.
+pub(crate) struct Opening {
+    missing: Vec<usize>,
+    outcomes: mpsc::UnboundedReceiver<(usize, Result<()>)>,
+}
+
+impl Opening {
+    pub async fn finish(self, timeout: Duration) -> Result<()> {
+        let Self { mut missing, mut outcomes } = self;
+        let all_open = async {
+            while !missing.is_empty() {
+                let (peer, outcome) = outcomes.recv().await.ok_or(Error::Closed)?;
+                if let Some(position) = missing.iter().position(|&neighbour| neighbour == peer) {
+                    missing.swap_remove(position);
+                    outcome?;
+                }
             }
-        }
-        Ok(())
-    };
-    let outcome = tokio::time::timeout(timeout, all_open).await;
-    outcome.unwrap_or_else(|_| Err(Error::Timeout { rank: missing[0], entered: true, after: timeout }))?;
-    Ok(node)
+            Ok(())
+        };
+        let outcome = tokio::time::timeout(timeout, all_open).await;
+        outcome.unwrap_or_else(|_| Err(Error::Timeout { rank: missing[0], entered: true, after: timeout }))
+    }
 }
 
 async fn supply_links(

@@ -4,3 +4,4 @@ pub mod driver;
 pub mod hosts;
 pub mod processes;
 pub mod ranks;
+pub mod script;

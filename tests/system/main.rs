@@ -1,6 +1,7 @@
 //! The tests that need root or system packages. `tests/system/run` provides both, and runs them.
 
 mod containers;
+mod faults;
 mod kubernetes;
 mod launchers;
 mod networks;

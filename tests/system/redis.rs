@@ -1,6 +1,7 @@
 //! The `redis://` rendezvous, against redis-server.
 
 use fanfold_tests::processes::SECRET;
+use fanfold_tests::script::Job;
 
 use super::*;
 
@@ -93,4 +94,19 @@ fn a_wrong_password_or_a_lost_server_is_named() {
     drop(redis.server);
     waiting.fails_saying(blame);
     Process::start(&mut rank).fails_saying("Connection refused");
+}
+
+#[test]
+#[ignore = "run by tests/system/run"]
+fn a_job_replaces_its_rank_0_twice_and_from_either_host() {
+    let (redis, mut job) = (Redis::start(), Job::new("shm,tcp"));
+    job.rendezvous = "redis://:p%40ss@10.1.0.1:6379/elastic".into();
+    let on = |name: usize| redis.hosts[name % 2].command(faults::SCRIPTED);
+    let scripts = ["names die", "names shrink grow:1 names die", "names shrink grow:1 names", "names"];
+    job.start(2, |rank| (on(rank), scripts[rank]));
+    for name in [2, 3] {
+        job.step(name - 1, "shrink").says("without [0]");
+        job.add_newcomer(on(name), scripts[name]);
+        job.step(name, "names").says(&format!("[{}, {name}]", name - 1));
+    }
 }

@@ -22,7 +22,7 @@ pub(super) enum Callers {
     Remote { proven: Option<IpAddr> },
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(super) struct Contact {
     port: u16,
     /// For ranks in other network namespaces, best first. Some may lead nowhere, or to another host.

@@ -29,6 +29,15 @@ const ATTEMPTS: usize = 4;
 pub(super) struct Refusals(pub Vec<(String, Refusal)>);
 
 impl Refusals {
+    /// Whether every address was answered by something other than the rank, so that it has exited.
+    pub fn show_absence(&self) -> bool {
+        let shows_absence = |why: &Refusal| match why {
+            Refusal::Io(cause) => cause.kind() == io::ErrorKind::ConnectionRefused,
+            _ => true,
+        };
+        !self.0.is_empty() && self.0.iter().all(|(_, why)| shows_absence(why))
+    }
+
     /// The cause, if the fault is this process's own lack of something.
     pub fn shortage(&self) -> Option<&io::Error> {
         let is_shortage = |errno| matches!(errno, Errno::MFILE | Errno::NFILE | Errno::NOMEM | Errno::NOBUFS);
@@ -95,8 +104,12 @@ where
 {
     let mut attempts = 0;
     loop {
-        let mut connection = dial().await?;
         attempts += 1;
+        let mut connection = match dial().await {
+            // The listener closed with this call in its backlog.
+            Err(cause) if cause.kind() == io::ErrorKind::ConnectionReset && attempts < ATTEMPTS => continue,
+            dialled => dialled?,
+        };
         let handshake = async move {
             let key = identity.call(connection.stream(), peer).await?;
             Ok(connection.encrypt(key, Side::Caller).await?)

@@ -5,27 +5,38 @@
 //! a call to a number that has no line is for a communicator that has closed.
 
 use std::collections::HashMap;
-use std::io;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
+use std::time::Duration;
 
+use fanfold_core::Result;
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
 use parking_lot::Mutex;
 use tokio::io::AsyncReadExt;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
-use tokio::sync::{oneshot, watch};
-use tokio::task::AbortHandle;
+use tokio::sync::watch;
+use tokio::task::JoinSet;
+use tokio::time::timeout;
 
+use super::contact::{Callers, Contact};
 use super::door::{Arrival, Door};
 use super::handshake::{ANY_RANK, Identity};
-use super::roster::{Roster, Transport};
+use super::rendezvous::write_frame;
+use super::roster::Roster;
 use super::secret::Key;
 use super::settings::Settings;
 use super::socket::{Connection, Listeners};
+use crate::membership::{Fate, Survivors};
 
 /// The line of the communicator that a join returns, on every rank.
 pub(super) const FIRST_LINE: u64 = 0;
+
+/// Added to a line's number by a caller that only asks what became of it.
+pub(super) const INQUIRY: u64 = 1 << 63;
+
+/// A line is dropped a moment after its links have said goodbye, so an inquiry waits for that.
+const CLOSING: Duration = Duration::from_secs(1);
 
 /// The caller's rank in the line's communicator, and its connection.
 type Call = (usize, Connection);
@@ -45,42 +56,63 @@ pub(crate) struct Endpoint {
     // A line's queue holds at most one call from each peer.
     lines: Mutex<HashMap<u64, UnboundedSender<Call>>>,
     next_line: AtomicU64,
-    answering: AbortHandle,
+    /// Who went on from each communicator that was shrunk or grown, by its line.
+    decisions: Mutex<HashMap<u64, Survivors>>,
+    /// Its latest TCP port.
+    contact: Mutex<Option<Contact>>,
+    /// Dropping it ends the tasks, which closes the listeners.
+    answering: Mutex<JoinSet<()>>,
     /// Sent again and again while no call can be accepted, with the reason.
     pub(super) jams: watch::Sender<String>,
 }
 
 impl Endpoint {
     /// Starts to answer calls, and returns the first line.
-    pub(super) fn open(settings: Settings, key: &Key, roster: &Roster, mut listeners: Listeners) -> Line {
-        let (rank, world) = (settings.rank, roster.world());
-        listeners
-            .shm
-            .take_if(|_| !(0..world).any(|p| p != rank && roster.transport(rank, p) == Transport::Shm));
-        let id = roster.member(rank).id;
-        let door = Door::new(listeners, Identity::new(key.for_member(id), ANY_RANK).into(), world);
-        // No call may be answered before the first line exists.
-        let (introduce, introduced) = oneshot::channel();
-        let answering = tokio::spawn(async move {
-            if let Ok(endpoint) = introduced.await {
-                answer(door, endpoint).await;
-            }
-        });
+    pub(super) fn open(settings: Settings, key: &Key, roster: &Roster, listeners: Listeners) -> Line {
+        let (rank, member) = (settings.rank, roster.member(settings.rank));
         let endpoint = Arc::new(Self {
-            id,
+            id: member.id,
             key: key.clone(),
             local_rank: settings.local_rank.unwrap_or_else(|| roster.local_rank(rank)),
-            settings,
             crowded_here: roster.is_crowded(rank),
-            crowded_anywhere: roster.any_host_is_crowded(),
+            crowded_anywhere: settings.crowded_anywhere.unwrap_or_else(|| roster.any_host_is_crowded()),
+            settings,
             lines: Mutex::default(),
             next_line: AtomicU64::new(FIRST_LINE),
-            answering: answering.abort_handle(),
+            decisions: Mutex::default(),
+            contact: Mutex::new(member.contact.clone()),
+            answering: Mutex::default(),
             jams: watch::Sender::default(),
         });
+        // No call may be answered before the first line exists.
         let line = endpoint.reserve();
-        let _ = introduce.send(Arc::downgrade(&endpoint));
+        endpoint.answer_on(listeners, roster.world());
         line
+    }
+
+    fn answer_on(self: &Arc<Self>, listeners: Listeners, world: usize) {
+        let door = Door::new(listeners, Identity::new(self.key.for_member(self.id), ANY_RANK).into(), world);
+        self.answering.lock().spawn(answer(door, Arc::downgrade(self)));
+    }
+
+    /// Opens a TCP port, unless it has one that `callers` can reach. An earlier one stays open.
+    pub(super) fn listen(self: &Arc<Self>, callers: Callers, world: usize) -> Result<()> {
+        let serves = |contact: Contact| matches!(callers, Callers::Local) || !contact.addresses.is_empty();
+        if !self.contact().is_some_and(serves) {
+            let (listener, contact) = Contact::open(&self.settings, callers)?;
+            self.answer_on(Listeners { shm: None, tcp: Some(listener) }, world);
+            *self.contact.lock() = Some(contact);
+        }
+        Ok(())
+    }
+
+    pub(super) fn contact(&self) -> Option<Contact> {
+        self.contact.lock().clone()
+    }
+
+    /// Notes who went on from the communicator of a line. Call it before that line is dropped.
+    pub(super) fn record(&self, line: u64, survivors: Survivors) {
+        self.decisions.lock().insert(line, survivors);
     }
 
     /// A line for a new communicator. Its number is never used again.
@@ -89,12 +121,6 @@ impl Endpoint {
         let (queue, calls) = unbounded_channel();
         self.lines.lock().insert(number, queue);
         Line { endpoint: self.clone(), number, calls }
-    }
-}
-
-impl Drop for Endpoint {
-    fn drop(&mut self) {
-        self.answering.abort();
     }
 }
 
@@ -123,22 +149,32 @@ async fn answer(mut door: Door, endpoint: Weak<Endpoint>) {
     loop {
         tokio::select! {
             arrival = door.next() => match arrival {
-                Arrival::Admitted { rank, mut connection } => admitted.push(async move {
-                    io::Result::Ok((connection.stream().read_u64_le().await?, (rank, connection)))
-                }),
+                Arrival::Admitted { rank, connection } => admitted.push(route((rank, connection), &endpoint)),
                 Arrival::Refused { .. } => {}
                 Arrival::Jammed(cause) => {
                     tracing::warn!(%cause, "cannot accept a link");
                     endpoint.upgrade().inspect(|endpoint| drop(endpoint.jams.send_replace(cause.to_string())));
                 }
             },
-            Some(asked) = admitted.next() => {
-                if let (Ok((number, call)), Some(endpoint)) = (asked, endpoint.upgrade())
-                    && let Some(queue) = endpoint.lines.lock().get(&number)
-                {
-                    let _ = queue.send(call);
-                }
-            }
+            Some(_) = admitted.next() => {}
         }
     }
+}
+
+/// Passes a call on to the line that it names, or tells the caller what became of that line.
+async fn route(mut call: Call, endpoint: &Weak<Endpoint>) -> Option<()> {
+    let asked = call.1.stream().read_u64_le().await.ok()?;
+    let line = asked & !INQUIRY;
+    let queue = endpoint.upgrade()?.lines.lock().get(&line).cloned();
+    if asked == line {
+        return queue?.send(call).ok();
+    }
+    let is_open = match queue {
+        Some(queue) => timeout(CLOSING, queue.closed()).await.is_err(),
+        None => false,
+    };
+    let decided = endpoint.upgrade()?.decisions.lock().get(&line).cloned().map(Fate::Decided);
+    write_frame(call.1.stream(), &decided.unwrap_or(if is_open { Fate::Unknown } else { Fate::Dead }))
+        .await
+        .ok()
 }

@@ -20,11 +20,13 @@ mod roster;
 mod secret;
 mod settings;
 mod socket;
+mod succession;
 mod switchboard;
 #[cfg(test)]
 mod tests;
 
 use std::fmt;
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -35,6 +37,7 @@ pub use self::encryption::Encryption;
 use self::endpoint::FIRST_LINE;
 pub(crate) use self::endpoint::{Endpoint, Line};
 pub(crate) use self::member::Member;
+pub(crate) use self::rendezvous::{Arrivals, Intake};
 pub(crate) use self::roster::Roster;
 use self::secret::{Key, Secret};
 use self::settings::{Allowed, Environment, Settings};
@@ -55,6 +58,7 @@ pub struct Builder {
     transports: Option<String>,
     encryption: Option<Encryption>,
     timeout: Option<Duration>,
+    pub(crate) is_newcomer: bool,
 }
 
 impl fmt::Debug for Builder {
@@ -74,6 +78,12 @@ impl Builder {
     /// The number of ranks, at most 65,536. Otherwise `FANFOLD_WORLD_SIZE`, or the launcher's.
     pub fn world_size(self, world_size: usize) -> Self {
         Self { world_size: Some(world_size), ..self }
+    }
+
+    /// Joins a job that is running, when its ranks call [`grow`](crate::Communicator::grow). The job gives
+    /// this process its rank, so any rank and world size, set here or in the environment, are ignored.
+    pub fn newcomer(self) -> Self {
+        Self { is_newcomer: true, ..self }
     }
 
     /// Where the ranks meet: `tcp://host:port`, on which rank 0 listens, `file:///folder` or
@@ -116,7 +126,7 @@ impl Builder {
         Self { timeout: Some(timeout), ..self }
     }
 
-    /// Meets the job's other ranks. A world of one opens no socket and reads no secret.
+    /// Meets the job's other ranks. A world of one with no rendezvous opens no socket and reads no secret.
     pub(crate) async fn join(self) -> Result<Membership> {
         self.join_in(Environment::of_process()).await
     }
@@ -128,6 +138,9 @@ impl Builder {
         };
         let encryption = settings::encryption(&self, &environment)?;
         let key = Key::load(self.secret, environment, settings.timeout).await?.insisting_on(encryption);
+        if self.is_newcomer {
+            return rendezvous::enter(rendezvous, &settings, &key).await;
+        }
         let (listeners, roster) = rendezvous::meet(rendezvous, &settings, &key).await?;
         Ok(Membership::first(settings, &key, Arc::new(roster), listeners))
     }
@@ -166,6 +179,10 @@ pub(crate) struct Membership {
     pub roster: Arc<Roster>,
     pub endpoint: Arc<Endpoint>,
     pub switchboard: Switchboard,
+    /// Each rank's line.
+    pub lines: Vec<u64>,
+    /// The ranks of the communicator that this one succeeds which are not in it.
+    pub dropped: Vec<usize>,
 }
 
 impl Membership {
@@ -187,12 +204,26 @@ impl Membership {
 
     fn new(rank: usize, line: Line, roster: Arc<Roster>, lines: Vec<u64>) -> Self {
         let endpoint = line.endpoint.clone();
-        let switchboard = Switchboard::start(rank, line, roster.clone(), lines);
-        Self { rank, timeout: endpoint.settings.timeout, roster, endpoint, switchboard }
+        let switchboard = Switchboard::start(rank, line, roster.clone(), lines.clone());
+        Self {
+            rank,
+            timeout: endpoint.settings.timeout,
+            roster,
+            endpoint,
+            switchboard,
+            lines,
+            dropped: Vec::new(),
+        }
     }
 
     pub fn origin(&self) -> Origin {
-        Origin { endpoint: Arc::downgrade(&self.endpoint), roster: self.roster.clone() }
+        Origin {
+            endpoint: Arc::downgrade(&self.endpoint),
+            roster: self.roster.clone(),
+            lines: self.lines.clone(),
+            dropped: self.dropped.clone(),
+            has_voted: AtomicBool::new(false),
+        }
     }
 }
 
@@ -200,4 +231,8 @@ impl Membership {
 pub(crate) struct Origin {
     pub endpoint: Weak<Endpoint>,
     pub roster: Arc<Roster>,
+    lines: Vec<u64>,
+    pub dropped: Vec<usize>,
+    /// Whether this rank has entered the agreement on a successor.
+    pub has_voted: AtomicBool,
 }

@@ -100,12 +100,14 @@ impl Allowed {
     }
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(super) struct Settings {
     pub rank: usize,
     pub world: usize,
     pub local_rank: Option<usize>,
-    /// `None` in a world of one, which has nobody to meet.
+    /// What a newcomer is told, since every rank must say the same.
+    pub crowded_anywhere: Option<bool>,
+    /// `None` in a world of one that was given none, and so cannot grow.
     pub rendezvous: Option<Rendezvous>,
     /// What the launcher tells this job from others by, or nothing.
     pub job: String,
@@ -125,6 +127,7 @@ impl Settings {
             rank,
             world,
             local_rank: None,
+            crowded_anywhere: None,
             rendezvous: None,
             job,
             ports: None,
@@ -137,10 +140,12 @@ impl Settings {
     pub fn resolve(builder: &Builder, environment: &Environment) -> Result<Self> {
         let launcher = Launcher::detect(environment);
         let rank = match builder.rank {
+            _ if builder.is_newcomer => None,
             Some(rank) => Some(("rank", rank)),
             None => environment.number(&[Some(RANK), launcher.map(|launcher| launcher.rank)])?,
         };
         let world = match builder.world_size {
+            _ if builder.is_newcomer => None,
             Some(world) => Some(("world_size", world)),
             None => environment.number(&[Some(WORLD_SIZE), launcher.and_then(|launcher| launcher.world)])?,
         };
@@ -157,6 +162,13 @@ impl Settings {
 
         let (rank, world) = match (rank, world) {
             (Some((_, rank)), Some((_, world))) => (rank, world),
+            _ if builder.is_newcomer && rendezvous.is_none() => {
+                return Err(invalid(
+                    RENDEZVOUS,
+                    "not set, but this is a newcomer: set it to the running job's",
+                ));
+            }
+            _ if builder.is_newcomer => (0, 1),
             (None, Some((_, 1))) => (0, 1),
             (None, None) if rendezvous.is_none() => (0, 1),
             (None, None) => {
@@ -177,7 +189,8 @@ impl Settings {
             return Err(Error::RankOutsideWorld { rank, world });
         }
         let launchers = || Launcher::agreeing(environment, rank, world);
-        let rendezvous = rendezvous.or_else(|| launchers().find_map(|by| by.rendezvous(environment, world)));
+        let rendezvous = rendezvous
+            .or_else(|| launchers().find_map(|by| by.rendezvous(environment, world)).filter(|_| world > 1));
         if world > 1 && rendezvous.is_none() {
             let problem = format!(
                 "not set, but this is rank {rank} of {world}, and no launcher says that all are on this \
@@ -192,7 +205,8 @@ impl Settings {
             rank,
             world,
             local_rank: local_rank.map(|(_, local_rank)| local_rank),
-            rendezvous: rendezvous.filter(|_| world > 1),
+            crowded_anywhere: None,
+            rendezvous,
             job: launchers().find_map(|launcher| launcher.job(environment)).unwrap_or_default(),
             ports: parse(ports, address::ports, "PORT or FIRST-LAST")?,
             advertise: parse(advertise, host_to_advertise, "HOST or HOST:PORT")?,

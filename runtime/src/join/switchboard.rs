@@ -14,7 +14,7 @@ use futures::stream::FuturesUnordered;
 use tokio::io::AsyncReadExt;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
-use super::dial::{call_any, call_local};
+use super::dial::{Refusals, call_any, call_local};
 use super::encryption::Route;
 use super::endpoint::{Endpoint, Line};
 use super::handshake::{ANY_RANK, Identity};
@@ -141,38 +141,49 @@ impl Dialler {
         let timeout = self.endpoint.settings.timeout;
         let mut jams = self.endpoint.jams.subscribe();
         let outcome = tokio::select! {
-            biased;
-            outcome = self.dial(peer) => outcome,
-            // The peer may be holding this call until its own is taken.
-            _ = jams.changed() => Err(Error::system(format!("accept the link from rank {peer}"), &*jams.borrow())),
-            () = tokio::time::sleep(timeout) => {
-                Err(Error::peer_gone(peer, format!("it did not answer within {timeout:?}")))
-            }
-        };
+                    biased;
+                    outcome = self.dial(peer) => outcome,
+                    // The peer may be holding this call until its own is taken.
+                    _ = jams.changed() => Err(Error::system(format!("accept the link from rank {peer}"), &*jams.borrow())),
+                    () = tokio::time::sleep(timeout) => {
+                        let cause = format!("it did not answer within {timeout:?}");
+        Err(Error::Unreachable { rank: peer, from: self.rank, cause })
+                    }
+                };
         (peer, outcome)
     }
 
     async fn dial(&self, peer: usize) -> Result<Connection> {
-        let member = self.roster.member(peer);
-        let by =
-            |route| Identity { route, ..Identity::new(self.endpoint.key.for_member(member.id), self.rank) };
-        let called = match (self.roster.transport(self.rank, peer), &member.contact) {
-            (Transport::Tcp, Some(contact)) if self.roster.shares_network(self.rank, peer) => {
-                call_any(&[contact.loopback().into()], &by(Route::Loopback), ANY_RANK).await
-            }
-            (Transport::Tcp, Some(contact)) => {
-                call_any(&contact.addresses, &by(Route::Exposed), ANY_RANK).await
-            }
-            _ => call_local(member.id, &by(Route::Memory), ANY_RANK).await,
-        };
+        let called = call_member(&self.endpoint, &self.roster, self.rank, peer).await;
         let mut connection = called.map_err(|refusals| match refusals.shortage() {
             Some(cause) => Error::system(format!("connect to rank {peer}"), cause),
-            None => Error::peer_gone(peer, format!("rank {} could not connect to it: {refusals}", self.rank)),
+            None if refusals.show_absence() => {
+                Error::peer_gone(peer, format!("rank {} could not connect to it: {refusals}", self.rank))
+            }
+            None => Error::Unreachable { rank: peer, from: self.rank, cause: refusals.to_string() },
         })?;
         let stream = connection.stream();
         say(stream, &self.lines[peer].to_le_bytes()).await.map_err(|_| hung_up(peer))?;
         stream.read_u8().await.map_err(|_| hung_up(peer))?;
         Ok(connection)
+    }
+}
+
+/// Calls the endpoint of `peer`, by the transport that a link to it takes.
+pub(super) async fn call_member(
+    endpoint: &Endpoint,
+    roster: &Roster,
+    rank: usize,
+    peer: usize,
+) -> Result<Connection, Refusals> {
+    let member = roster.member(peer);
+    let by = |route| Identity { route, ..Identity::new(endpoint.key.for_member(member.id), rank) };
+    match (roster.transport(rank, peer), &member.contact) {
+        (Transport::Tcp, Some(contact)) if roster.shares_network(rank, peer) => {
+            call_any(&[contact.loopback().into()], &by(Route::Loopback), ANY_RANK).await
+        }
+        (Transport::Tcp, Some(contact)) => call_any(&contact.addresses, &by(Route::Exposed), ANY_RANK).await,
+        _ => call_local(member.id, &by(Route::Memory), ANY_RANK).await,
     }
 }
 

@@ -4,6 +4,7 @@
 
 mod collectives;
 mod draw;
+mod faults;
 mod losses;
 mod messages;
 mod network;

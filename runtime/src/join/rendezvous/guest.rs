@@ -91,7 +91,7 @@ pub(super) async fn meet(
 }
 
 /// Ranks start in any order, and a pod's name resolves only once it runs, so this keeps trying.
-async fn find_host(
+pub(super) async fn find_host(
     at: &Rendezvous,
     settings: &Settings,
     key: &Key,

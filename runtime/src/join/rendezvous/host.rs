@@ -18,6 +18,7 @@ use tokio::time::{Instant, sleep_until, timeout};
 
 use super::board::Board;
 use super::gathering::{Gathering, Report};
+use super::intake::NEWCOMER;
 use super::{
     Contacts, GRACE, Introduction, MAX_INTRODUCTION_BYTES, callers, frame, guest, left_during_join,
     local_name, read_frame, write_frame,
@@ -47,10 +48,7 @@ pub(super) async fn meet(
     deadline: Instant,
 ) -> Result<(Listeners, Roster)> {
     let board = Board::of(at, settings, key);
-    let (name, key) = match board {
-        Some(_) => random().map(u128::from_le_bytes).map(|id| (id, key.for_member(id)))?,
-        None => (local_name(at), key.clone()),
-    };
+    let (name, key) = credentials(at, board.as_ref(), key)?;
     let identity = Identity::new(key, 0);
     let mut door = match listen(at, name, settings) {
         Ok(listeners) => Door::new(listeners, identity.into(), settings.world),
@@ -69,6 +67,8 @@ pub(super) async fn meet(
     while !gathering.is_over() {
         tokio::select! {
             arrival = door.next() => match arrival {
+                // It keeps trying until the job is running, and grows.
+                Arrival::Admitted { rank: NEWCOMER, .. } => {}
                 Arrival::Admitted { rank, connection } => {
                     attending.spawn(attend(rank, connection, reports.clone(), announced.clone()));
                 }
@@ -112,8 +112,16 @@ pub(super) async fn meet(
     Ok((listeners, roster))
 }
 
+/// The name of the host's Unix socket, and the key that it answers with.
+pub(super) fn credentials(at: &Rendezvous, board: Option<&Board>, key: &Key) -> Result<(u128, Key)> {
+    match board {
+        Some(_) => random().map(u128::from_le_bytes).map(|id| (id, key.for_member(id))),
+        None => Ok((local_name(at), key.clone())),
+    }
+}
+
 /// `name` is that of the Unix socket.
-fn listen(at: &Rendezvous, name: u128, settings: &Settings) -> io::Result<Listeners> {
+pub(super) fn listen(at: &Rendezvous, name: u128, settings: &Settings) -> io::Result<Listeners> {
     let local = || socket::listen_unix(name).map(Some);
     Ok(match at {
         Rendezvous::Tcp(address @ HostPort { host: Host::Name(_), .. }) => {

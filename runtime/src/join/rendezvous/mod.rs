@@ -11,6 +11,7 @@ mod board;
 mod gathering;
 mod guest;
 mod host;
+mod intake;
 mod store;
 
 use std::io;
@@ -23,6 +24,8 @@ use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite};
 use tokio::time::Instant;
 
+pub(super) use self::intake::enter;
+pub(crate) use self::intake::{Arrivals, Intake};
 use super::address::Rendezvous;
 use super::contact::{Callers, Contact};
 use super::member::Member;
@@ -33,7 +36,7 @@ use super::socket::{Listeners, say};
 
 /// A member takes under 400 bytes, and a contact under 700.
 const MAX_INTRODUCTION_BYTES: usize = 1024;
-const MAX_VERDICT_BYTES: usize = MAX_WORLD * MAX_INTRODUCTION_BYTES;
+pub(super) const MAX_VERDICT_BYTES: usize = MAX_WORLD * MAX_INTRODUCTION_BYTES;
 
 /// How long a rank whose join has failed waits for a live peer to give or take the reason.
 const GRACE: Duration = Duration::from_secs(2);
@@ -54,6 +57,7 @@ type Contacts = Result<Vec<Contact>>;
 pub(super) async fn meet(at: &Rendezvous, settings: &Settings, key: &Key) -> Result<(Listeners, Roster)> {
     let (deadline, own) = (Instant::now() + settings.timeout, Member::open(settings.allowed)?);
     match settings.rank {
+        _ if settings.world == 1 => Ok((own.0, Roster::new(vec![own.1])?)),
         0 => host::meet(at, settings, key, own, deadline).await,
         _ => guest::meet(at, settings, key, own, deadline).await,
     }
@@ -78,14 +82,14 @@ fn frame(message: &impl Serialize) -> io::Result<Vec<u8>> {
     Ok([&(body.len() as u32).to_le_bytes(), body.as_slice()].concat())
 }
 
-async fn write_frame(
+pub(super) async fn write_frame(
     stream: &mut (impl AsyncWrite + Unpin + ?Sized),
     message: &impl Serialize,
 ) -> io::Result<()> {
     say(stream, &frame(message)?).await
 }
 
-async fn read_frame<T: DeserializeOwned>(
+pub(super) async fn read_frame<T: DeserializeOwned>(
     stream: &mut (impl AsyncRead + Unpin + ?Sized),
     limit_bytes: usize,
 ) -> io::Result<T> {

@@ -1,0 +1,283 @@
+//! The rendezvous of a job that grows: its rank 0 is the host again, and only the newcomers come.
+//!
+//! ```text
+//! newcomer -> host   its member
+//! newcomer <- host   a Welcome, once enough have come
+//! newcomer -> host   its contact, if TCP is needed
+//! newcomer <- host   every member and its line, once the running ranks have agreed
+//! ```
+//!
+//! A newcomer that the host hangs up on starts again, so it can wait for a later intake.
+
+use std::collections::{BTreeMap, HashMap};
+use std::io;
+use std::net::IpAddr;
+use std::pin::pin;
+use std::time::Duration;
+
+use fanfold_core::{Error, Result};
+use futures::StreamExt;
+use futures::future::{join_all, try_join_all};
+use futures::stream::FuturesUnordered;
+use serde::{Deserialize, Serialize};
+use tokio::io::AsyncReadExt;
+use tokio::time::{sleep, timeout};
+
+use super::board::Board;
+use super::guest::{LONGEST_PAUSE, find_host};
+use super::{
+    GRACE, MAX_INTRODUCTION_BYTES, MAX_VERDICT_BYTES, Verdict, callers, host, left_during_join, read_frame,
+    write_frame,
+};
+use crate::join::address::Rendezvous;
+use crate::join::contact::{Callers, Contact};
+use crate::join::door::{Arrival, Door};
+use crate::join::endpoint::{Endpoint, Line};
+use crate::join::handshake::{ANY_RANK, Identity, Refusal, version_error};
+use crate::join::member::Member;
+use crate::join::roster::Roster;
+use crate::join::secret::Key;
+use crate::join::settings::Settings;
+use crate::join::socket::Connection;
+use crate::join::{Membership, Origin};
+
+/// What a newcomer gives as its rank in the handshake.
+pub(super) const NEWCOMER: usize = ANY_RANK - 1;
+
+/// Stands in for the launcher's name for the job, which a newcomer does not share.
+const JOB: &str = "growing";
+
+#[derive(Serialize, Deserialize)]
+struct Welcome {
+    /// The grown world, in rank order.
+    members: Vec<Member>,
+    rank: usize,
+    local_rank: usize,
+    crowded_anywhere: bool,
+    called: Option<IpAddr>,
+}
+
+/// How the ranks of the grown world reach each other.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub(crate) enum Arrivals {
+    #[default]
+    SharingMemory,
+    OnLoopback,
+    /// With the address at which newcomers from elsewhere reached the host.
+    Remote {
+        called: Option<IpAddr>,
+    },
+}
+
+/// The newcomers that wait to be told their places.
+#[derive(Default)]
+pub(crate) struct Intake {
+    newcomers: Vec<(Member, Connection)>,
+    arrivals: Arrivals,
+}
+
+impl Intake {
+    /// Waits for `count` newcomers. `local_ranks` are those of the running ranks.
+    pub async fn receive(
+        origin: &Origin,
+        count: usize,
+        local_ranks: &[usize],
+        patience: Duration,
+    ) -> Result<Self> {
+        let endpoint = origin.endpoint.upgrade().ok_or(Error::Closed)?;
+        let mut newcomers = gather(&endpoint, count, patience).await?;
+        let running = (0..origin.roster.world()).map(|rank| origin.roster.member(rank));
+        let members: Vec<_> = running.chain(newcomers.iter().map(|(member, _)| member)).cloned().collect();
+        let from_elsewhere =
+            newcomers.iter().filter(|(member, _)| !member.place.shares_network(&members[0].place));
+        let called = from_elsewhere.filter_map(|(_, connection)| connection.local_ip()).next();
+
+        let (first, local_ranks) = (local_ranks.len(), free_local_ranks(&members, local_ranks));
+        let welcome = (first..).zip(&mut newcomers).map(async |(rank, (member, connection))| {
+            let (members, crowded_anywhere) = (members.clone(), endpoint.crowded_anywhere);
+            let welcome = Welcome { members, rank, local_rank: local_ranks[rank], crowded_anywhere, called };
+            let exchange = async {
+                write_frame(connection.stream(), &welcome).await?;
+                read_frame::<Result<_>>(connection.stream(), MAX_INTRODUCTION_BYTES).await
+            };
+            let answer = timeout(patience, exchange).await.unwrap_or_else(|late| Err(late.into()));
+            member.contact = answer.map_err(|cause| left_during_join(rank, cause))??;
+            Ok::<_, Error>(())
+        });
+        try_join_all(welcome).await?;
+
+        let roster = Roster::new(members)?;
+        let arrivals = match callers(&roster, called) {
+            _ if !roster.needs_tcp() => Arrivals::SharingMemory,
+            Callers::Local => Arrivals::OnLoopback,
+            Callers::Remote { .. } => Arrivals::Remote { called },
+        };
+        Ok(Self { newcomers, arrivals })
+    }
+
+    pub fn arrivals(&self) -> Arrivals {
+        self.arrivals
+    }
+
+    pub fn members(&self) -> Vec<Member> {
+        self.newcomers.iter().map(|(member, _)| member.clone()).collect()
+    }
+
+    /// Tells the newcomers what was agreed. One that does not hear it is found gone by the next call.
+    pub async fn admit(mut self, seats: &[(Member, u64)]) {
+        let tell = self.newcomers.iter_mut().map(|(_, connection)| write_frame(connection.stream(), &seats));
+        let _ = timeout(GRACE, join_all(tell)).await;
+    }
+}
+
+/// Gives each newcomer the lowest local rank that is free on its kernel, such as a dead rank's.
+fn free_local_ranks(members: &[Member], running: &[usize]) -> Vec<usize> {
+    let mut taken: HashMap<u128, Vec<usize>> = HashMap::new();
+    let assign = |(rank, member): (usize, &Member)| {
+        let taken = taken.entry(member.place.kernel).or_default();
+        let free = || (0..taken.len()).find(|free| !taken.contains(free)).unwrap_or(taken.len());
+        let local_rank = running.get(rank).copied().unwrap_or_else(free);
+        taken.push(local_rank);
+        local_rank
+    };
+    members.iter().enumerate().map(assign).collect()
+}
+
+/// Listens at the rendezvous until `count` newcomers are waiting there at once.
+async fn gather(endpoint: &Endpoint, count: usize, patience: Duration) -> Result<Vec<(Member, Connection)>> {
+    let settings = Settings { rank: 0, job: JOB.into(), ..endpoint.settings.clone() };
+    let Some(at @ (Rendezvous::Tcp(_) | Rendezvous::Store(_))) = &settings.rendezvous else {
+        let problem = "the job has no rendezvous for newcomers to come to: start it with FANFOLD_RENDEZVOUS";
+        return Err(Error::Join { problem: problem.into() });
+    };
+    let board = Board::of(at, &settings, &endpoint.key);
+    let (name, key) = host::credentials(at, board.as_ref(), &endpoint.key)?;
+    let listeners = host::listen(at, name, &settings).map_err(|cause| {
+        let problem = format!(
+            "rank 0 cannot listen for newcomers at {at}: {cause}: a job whose rank 0 may change hosts needs a \
+             file:// or redis:// rendezvous"
+        );
+        Error::Join { problem }
+    })?;
+    let mut door = Door::new(listeners, Identity::new(key, 0).into(), count);
+    let mut news =
+        pin!(futures::stream::iter(board.as_ref().map(|board| board.tend(name, &settings))).flatten().fuse());
+    let (mut arriving, mut waiting, mut deadline) =
+        (FuturesUnordered::new(), Waiting::default(), pin!(sleep(patience)));
+    while waiting.0.len() < count {
+        tokio::select! {
+            biased;
+            () = waiting.lose_one() => {}
+            Some(arrived) = arriving.next() => waiting.add(arrived),
+            arrival = door.next() => match arrival {
+                Arrival::Admitted { rank, connection } => arriving.push(introduce(rank, connection)),
+                Arrival::Refused { why: Refusal::Version { theirs, .. }, .. } => {
+                    tracing::warn!(error = %version_error(NEWCOMER, theirs), "refused a newcomer");
+                }
+                Arrival::Refused { .. } => {}
+                Arrival::Jammed(cause) => return Err(Error::system("accept a newcomer on rank 0", cause)),
+            },
+            Some(news) = news.next() => door.open_tcp(news?),
+            () = &mut deadline => {
+                let problem = format!(
+                    "timed out after {patience:?} with {} of {count} newcomers at {at}: check that they have been \
+                     started with the job's secret, and that this address leads to the present rank 0",
+                    waiting.0.len()
+                );
+                return Err(Error::Join { problem });
+            }
+        }
+    }
+    drop(door);
+    if let Some(board) = &board {
+        board.clear().await;
+    }
+    Ok(waiting.0.into_values().collect())
+}
+
+/// `None` unless the caller is a newcomer.
+async fn introduce(rank: usize, mut connection: Connection) -> Option<(Member, Connection)> {
+    if rank == NEWCOMER {
+        return Some((read_frame(connection.stream(), MAX_INTRODUCTION_BYTES).await.ok()?, connection));
+    }
+    let problem =
+        format!("it is running already, and takes only newcomers: connect as one, not as rank {rank}");
+    write_frame(connection.stream(), &Verdict::Err(Error::Join { problem })).await.ok()?;
+    // Hanging up with its introduction unread would reset the connection.
+    let _ = tokio::io::copy(&mut connection.stream(), &mut tokio::io::sink()).await;
+    None
+}
+
+/// The newcomers that have introduced themselves, by id.
+#[derive(Default)]
+struct Waiting(BTreeMap<u128, (Member, Connection)>);
+
+impl Waiting {
+    fn add(&mut self, arrived: Option<(Member, Connection)>) {
+        self.0.extend(arrived.map(|newcomer| (newcomer.0.id, newcomer)));
+    }
+
+    /// Resolves when one has hung up: none says anything more before its welcome. Cancel-safe.
+    async fn lose_one(&mut self) {
+        let reads =
+            self.0.iter_mut().map(async |(&id, (_, connection))| (id, connection.stream().read_u8().await));
+        let left = reads.collect::<FuturesUnordered<_>>().next().await;
+        let Some((id, _)) = left else { return std::future::pending().await };
+        self.0.remove(&id);
+    }
+}
+
+/// Waits at the rendezvous until a running job takes this process in.
+pub(in crate::join) async fn enter(at: &Rendezvous, settings: &Settings, key: &Key) -> Result<Membership> {
+    let settings = Settings { rank: NEWCOMER, job: JOB.into(), ..settings.clone() };
+    let mut obstacle = String::from("no answer");
+    let keep_trying = async {
+        loop {
+            let connection = find_host(at, &settings, key, &mut obstacle).await?;
+            match visit(connection, settings.clone(), key).await {
+                Ok(outcome) => return outcome,
+                Err(cause) => obstacle = format!("rank 0 hung up: {cause}"),
+            }
+            sleep(LONGEST_PAUSE).await;
+        }
+    };
+    let outcome = timeout(settings.timeout, keep_trying).await;
+    outcome.unwrap_or_else(|_| {
+        let problem = format!(
+            "timed out after {:?} as a newcomer at {at} ({obstacle}): check that the job is running, and calls `grow`",
+            settings.timeout
+        );
+        Err(Error::Join { problem })
+    })
+}
+
+/// The outer error is a reason to try again.
+async fn visit(mut connection: Connection, settings: Settings, key: &Key) -> io::Result<Result<Membership>> {
+    let (mut listeners, member) = match Member::open(settings.allowed) {
+        Ok(own) => own,
+        Err(error) => return Ok(Err(error)),
+    };
+    let own_ip = connection.local_ip();
+    let stream = connection.stream();
+    write_frame(stream, &member).await?;
+    let Welcome { members, rank, local_rank, crowded_anywhere, called } =
+        read_frame(stream, MAX_VERDICT_BYTES).await?;
+    let (local_rank, crowded_anywhere) = (Some(local_rank), Some(crowded_anywhere));
+    let settings = Settings { rank, local_rank, crowded_anywhere, ..settings };
+    let contact = Roster::new(members).and_then(|roster| {
+        let proven = if roster.shares_network(0, rank) { called } else { own_ip };
+        let open = || Contact::open_in(&mut listeners, &settings, callers(&roster, proven));
+        roster.needs_tcp().then(open).transpose()
+    });
+    write_frame(stream, &contact).await?;
+    if let Err(error) = contact {
+        return Ok(Err(error));
+    }
+    let seats: Vec<(Member, u64)> = read_frame(stream, MAX_VERDICT_BYTES).await?;
+    let rank = seats.iter().position(|(seated, _)| seated.id == member.id);
+    let rank = rank.ok_or_else(|| io::Error::other("the ranks went on without this one"))?;
+    let line =
+        |roster: Roster| -> Line { Endpoint::open(Settings { rank, ..settings }, key, &roster, listeners) };
+    let roster = Roster::new(seats.iter().map(|(member, _)| member.clone()).collect());
+    Ok(roster.and_then(|roster| Membership::among(line(roster), seats)))
+}
