@@ -43,3 +43,12 @@ fn hello_takes_a_launchers_world() {
     assert!(run.status.success(), "{run:?}");
     assert!(matches!(sorted_lines(&run.stdout)[..], [line] if line.starts_with("rank 0 of 1,")), "{run:?}");
 }
+
+#[test]
+fn prefix_sum_refuses_a_wrong_plan_and_runs_the_right_one() {
+    let run = example("prefix_sum").output().unwrap();
+    assert!(run.status.success() && run.stderr.is_empty(), "{run:?}");
+    let lines = sorted_lines(&run.stdout);
+    assert!(lines[1].starts_with("[0] refused: the plan is wrong at rank "), "{lines:?}");
+    assert_eq!(lines[4], "[3] rank 3 gave 4 and got 10");
+}
