@@ -74,6 +74,8 @@ pub struct Inflow {
     /// The timeout that the peer has reported as passed, in nanoseconds.
     pub overdue: Option<NonZeroU64>,
     pub voided: bool,
+    /// The peer closed the lane only after it had finished this call.
+    pub peer_finished: bool,
     /// A cancelled receive gave this message back, so the next one takes it in one piece.
     pub returned: bool,
     pub peers_ticket: u32,

@@ -42,6 +42,8 @@ pub(crate) struct Opened {
     pub peer: usize,
     pub budget_bytes: usize,
     pub link: Result<Box<dyn Link>>,
+    /// Dropped once the port has the link.
+    pub taken: oneshot::Sender<()>,
 }
 
 pub(crate) struct Nic {
@@ -86,7 +88,7 @@ impl Nic {
         index
     }
 
-    pub fn connect(&mut self, Opened { peer, budget_bytes, link }: Opened) {
+    pub fn connect(&mut self, peer: usize, budget_bytes: usize, link: Result<Box<dyn Link>>) {
         let index = self.find_port(peer).unwrap_or_else(|| self.add_port(peer, budget_bytes));
         self.ports[index].connect(link);
         self.disarm(index);

@@ -118,9 +118,10 @@ async fn run(actor: Weak<Actor<Nic>>, mut mail: mpsc::Receiver<Opened>, bell: Ar
         if let Err(cause) = heard {
             return nic.fail(Error::system("wait for the links", cause));
         }
-        if let Some(opened) = opened {
-            rung.push(opened.peer);
-            nic.connect(opened);
+        if let Some(Opened { peer, budget_bytes, link, taken }) = opened {
+            rung.push(peer);
+            nic.connect(peer, budget_bytes, link);
+            drop(taken);
         }
         rung.drain(..).for_each(|peer| nic.answer(peer));
         pause = nic.tend();

@@ -9,7 +9,7 @@ use fanfold_transports::{Bell, Link, Ringer};
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use tokio::runtime::Handle;
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, oneshot};
 
 use super::lockstep::Lockstep;
 use super::program::Programs;
@@ -225,8 +225,7 @@ impl Node {
     pub(super) fn bury(&self, turns: &mut Turns<'_>, dead: usize) {
         let nic = turns.nic(self.placement.nic_of(dead));
         if nic.find_port(dead).is_none() {
-            let link = Err(Error::peer_gone(dead, ENDED));
-            nic.connect(Opened { peer: dead, budget_bytes: 0, link });
+            nic.connect(dead, 0, Err(Error::peer_gone(dead, ENDED)));
         }
     }
 
@@ -264,9 +263,12 @@ impl Wiring {
 
     /// Hands over the link to `peer`, or the reason why there will be none.
     pub async fn connect(&self, peer: usize, link: Result<Box<dyn Link>>) {
-        let opened = Opened { peer, budget_bytes: self.placement.budget_bytes(peer), link };
+        let (taken, is_taken) = oneshot::channel();
+        let opened = Opened { peer, budget_bytes: self.placement.budget_bytes(peer), link, taken };
         // An actor that has ended needs no link.
         let _ = self.nic_of(peer).1.send(opened).await;
+        // Closing says goodbye only on the links that the ports have.
+        let _ = is_taken.await;
     }
 
     fn nic_of(&self, peer: usize) -> &(Arc<Bell>, mpsc::Sender<Opened>) {

@@ -117,7 +117,9 @@ impl<'a> Ticket<'a> {
     fn stranded(&self, turns: &Turns<'_>) -> Option<Error> {
         let neighbours = self.lane.node.neighbours.len();
         self.seats().skip(neighbours).find(|&(port, seat)| !turns[port].channels[seat].inflow.heard)?;
-        self.seats().find_map(|(port, seat)| turns[port].channels[seat].fault.as_deref().cloned())
+        // If any rank has finished the call, every rank has left the graph.
+        let mut conversations = self.seats().map(|(port, seat)| &turns[port].channels[seat]);
+        conversations.find_map(|own| own.fault.as_deref().filter(|_| !own.inflow.peer_finished).cloned())
     }
 
     /// Fails if some rank has died and a neighbour has not entered the call, since then the dead rank

@@ -38,9 +38,13 @@ impl Port {
         }
     }
 
-    pub(super) fn peer_closed_lane(&mut self, id: ChannelId, cause: Error) {
-        let index = self.channels.open(id);
+    pub(super) fn peer_closed_lane(&mut self, frame: &Frame, cause: Error) {
+        let index = self.channels.open(frame.channel);
         let channel = &mut self.channels[index];
+        for inflow in channel.conversations.iter_mut().map(|conversation| &mut conversation.inflow) {
+            inflow.peer_finished |=
+                inflow.heard && (inflow.peers_ticket.wrapping_sub(frame.ticket) as i32) < 0;
+        }
         match channel.unanswered {
             0 => self.sever(index, cause, false),
             1 => {
@@ -55,7 +59,8 @@ impl Port {
     fn sever(&mut self, index: u32, cause: Error, spoil: bool) {
         let channel = &mut self.channels[index];
         let (first, count) = (channel.first_ticket(), channel.conversations.len() as u32);
-        let (frame, payload) = (Frame::bare(Kind::Close, channel.id), encode(self.rank, &cause));
+        let frame = Frame { ticket: first, ..Frame::bare(Kind::Close, channel.id) };
+        let payload = encode(self.rank, &cause);
         let cause = Arc::new(cause);
         channel.closures.push_back(cause.clone());
         channel.restart();
@@ -92,9 +97,11 @@ impl Port {
 
     /// Stands in for a call whose arguments were invalid. If the peer's call is valid, it fails.
     pub fn refuse(&mut self, seat: Seat, cause: &Error) {
+        // A peer that has refused it too still waits to hear from this rank.
+        self.channels[seat].fault = None;
         self.say(seat, Kind::Refusal, encode(self.rank, cause)[..].into());
         let conversation = &mut self.channels[seat];
-        if conversation.inflow.heard || conversation.fault.is_some() {
+        if conversation.inflow.heard {
             self.end(seat);
         } else {
             conversation.holder = Holder::Refusal;

@@ -246,7 +246,7 @@ impl Port {
             Kind::Goodbye => self.peer_said_goodbye = true,
             Kind::Credit => self.alerts.extend(self.awaiting_credit.drain(..).map(Alert::Sleeper)),
             Kind::Death => self.alerts.push(Alert::Death(frame.label[0] as usize)),
-            Kind::Close => self.peer_closed_lane(frame.channel, cause()?),
+            Kind::Close => self.peer_closed_lane(frame, cause()?),
             Kind::Grant | Kind::Destination => self.answered(frame),
             kind => {
                 let Some(seat) = self.admit(frame) else {
