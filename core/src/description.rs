@@ -47,6 +47,8 @@ pub enum Collective {
     AllGatherValue,
     /// The ranks divide into smaller worlds.
     Split,
+    /// The ranks take in new ones.
+    Grow,
 }
 
 impl Collective {
@@ -70,6 +72,7 @@ impl Collective {
         Self::BroadcastValue,
         Self::AllGatherValue,
         Self::Split,
+        Self::Grow,
     ];
 
     /// The name used in messages.
@@ -93,6 +96,7 @@ impl Collective {
             Self::BroadcastValue => "broadcast_value",
             Self::AllGatherValue => "all_gather_value",
             Self::Split => "split",
+            Self::Grow => "grow",
         }
     }
 
@@ -171,7 +175,10 @@ impl fmt::Display for Description {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { kind, dtype, op, root, count } = *self;
         f.write_str(kind.name())?;
-        if matches!(kind, Collective::Barrier | Collective::AllGatherValue | Collective::Split) {
+        if matches!(
+            kind,
+            Collective::Barrier | Collective::AllGatherValue | Collective::Split | Collective::Grow
+        ) {
             return Ok(());
         } else if kind == Collective::BroadcastValue {
             return write!(f, "(root {root})");

@@ -22,6 +22,7 @@ pub struct Transmit<'a> {
     state: State<'a>,
 }
 
+#[expect(clippy::large_enum_variant, reason = "a box would be an allocation in every large send")]
 enum State<'a> {
     /// The message went out whole when it was made.
     Sent,

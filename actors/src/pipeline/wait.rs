@@ -366,8 +366,11 @@ impl Wait {
         COMPANY.set(COMPANY.get().saturating_sub(1));
         let stuck_for = self.stuck_for();
         if stuck_for.is_none() || self.times.as_ref().is_some_and(|times| !times.slept) {
-            // The kernel may have put the awaited rank on this very core.
-            if stuck_for.is_some_and(|stuck_for| node.manner.crowded || stuck_for >= SLICE) {
+            // The kernel may have put the awaited rank on this very core. The thread's other calls have had
+            // their poll by now, so thousands of them do not each give the core away.
+            if stuck_for
+                .is_some_and(|stuck_for| stuck_for >= SLICE || node.manner.crowded && !stuck_for.is_zero())
+            {
                 std::thread::yield_now();
             }
             cx.waker().wake_by_ref();

@@ -96,7 +96,8 @@ impl Algorithm {
             Collective::Custom
             | Collective::BroadcastValue
             | Collective::AllGatherValue
-            | Collective::Split => &[],
+            | Collective::Split
+            | Collective::Grow => &[],
         }
     }
 

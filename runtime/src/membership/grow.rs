@@ -29,8 +29,7 @@ impl Communicator {
     ///
     /// Until the newcomers have come, as for any collective. After that, as for [`Self::shrink`].
     pub fn grow(&self, count: usize) -> Steps<'_, Self> {
-        let wishes =
-            self.gather_encoded(Collective::AllGatherValue, self.encode(&(count, self.local_rank())));
+        let wishes = self.gather_encoded(Collective::Grow, self.encode(&(count, self.local_rank())));
         let mut unfinished = Unfinished(Some(self.clone()));
         Steps::new(async move {
             let wishes = wishes.await.inspect_err(|_| unfinished.finish())?;

@@ -41,33 +41,40 @@ async fn checked_sum(comm: &Communicator, values: &mut [f32]) {
     assert!(values.iter().all(|&value| value == comm.world_size() as f32));
 }
 
-/// Small calls follow one another on one lane, while a task on the same thread reduces 256 MiB on another.
+/// One task makes a small call every millisecond, while another on the same thread reduces 256 MiB.
+///
+/// A call is timed from when the last rank makes it to when the last has its result. The ranks' timers
+/// fire at different moments, and no library could spare a rank that wait.
 async fn overtaking(comm: &Communicator) {
+    const ROUNDS: i32 = 100;
     let (bulk_lane, small_lane) = (comm.lane(1), comm.lane(2));
     let mut slice = vec![1.0f32; 256 * MIB / 4];
     let mut buffer = HostBuffer::from_slice(&slice).unwrap();
+    comm.barrier().await.unwrap();
     let bulk = tokio::spawn(async move {
-        for _ in 0..5 {
+        for _ in 0..ROUNDS {
             bulk_lane.all_reduce(&mut slice).await.unwrap();
             bulk_lane.all_reduce(&mut buffer).await.unwrap();
         }
         (slice, buffer)
     });
     let small = tokio::spawn(async move {
-        let mut times = Vec::new();
+        let now = || Duration::try_from(clock_gettime(ClockId::Monotonic)).unwrap().as_nanos() as u64;
+        let mut instants = Vec::new();
         loop {
-            let (mut finished, start) = ([u64::from(bulk.is_finished())], Instant::now());
-            small_lane.all_reduce(&mut finished).op(ReduceOp::Min).await.unwrap();
-            times.push(start.elapsed());
+            tokio::time::sleep(Duration::from_millis(1)).await;
+            let (mut finished, start) = ([u64::from(bulk.is_finished())], now());
+            small_lane.all_reduce(&mut finished).op(ReduceOp::Max).await.unwrap();
             if finished == [1] {
-                return (times, bulk.await.unwrap());
+                return (instants, bulk.await.unwrap());
             }
-            // Back to back, most calls would run between two turns of the bulk one and meet no traffic.
-            tokio::task::yield_now().await;
+            instants.extend([start, now()]);
         }
     });
-    let (mut times, (slice, buffer)) = small.await.unwrap();
-    assert!(slice.iter().chain(buffer.iter()).all(|&value| value == 32.0));
+    let (mut instants, (slice, buffer)) = small.await.unwrap();
+    assert!(slice.iter().chain(buffer.iter()).all(|&value| value == 2f32.powi(ROUNDS)));
+    comm.all_reduce(&mut instants).op(ReduceOp::Max).await.unwrap();
+    let mut times: Vec<_> = instants.chunks(2).map(|call| Duration::from_nanos(call[1] - call[0])).collect();
     times.sort();
     let (median, p99, calls) = (times[times.len() / 2], times[times.len() * 99 / 100], times.len());
     println!("8 B beside 256 MiB: median {median:.1?}, p99 {p99:.1?} over {calls} calls");

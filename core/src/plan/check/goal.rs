@@ -75,7 +75,7 @@ impl<'a> Goal<'a> {
             Scatter | ScatterV => {
                 Self::new(move |rank, block| only(block == rank, copy(root, block))).input(at_root)
             }
-            Custom | BroadcastValue | AllGatherValue | Split => return None,
+            Custom | BroadcastValue | AllGatherValue | Split | Grow => return None,
         };
         Some(goal.in_place(!matches!(kind, AllToAll | AllToAllV)).variable(kind.is_variable()))
     }
