@@ -3,8 +3,10 @@
 //! Callers do nearly all the work, in turns of their own. The actor's task steps in only for links
 //! that nobody attends to: it sets their frames aside, and wakes the calls they are for.
 //!
-//! While any call sleeps, every link is armed or has rung. Otherwise a link that callers are polling
-//! stays unarmed, so that frames cost no system call, and the task looks at it once a tick.
+//! A link that callers are polling stays unarmed, so that frames cost no system call, and the task looks
+//! at it once a tick. While any call sleeps, every link is armed, has rung, or is **served**: a call
+//! that is under way on it reads it after each slice of its work, and wakes the sleepers itself. On a
+//! busy host that takes microseconds, where the control thread could wait milliseconds for a core.
 
 mod budget;
 mod channel;
@@ -149,11 +151,42 @@ impl Nic {
     /// Puts a call to sleep, and empties and arms every link, so that no peer waits for this rank to
     /// read. The call must look once more afterwards.
     pub fn sleep(&mut self, id: SleeperId, waker: &Waker, alarm: Option<Instant>) {
-        while let Some(index) = self.unarmed.pop() {
-            self.drain_and_arm(index);
+        self.arm_all_but(|nic, index| nic.ports[index].is_served());
+        if !self.unarmed.is_empty() {
+            self.tick_soon();
         }
         if self.sleepers.sleep(id, waker, alarm) {
             self.nudge.notify_one();
+        }
+    }
+
+    /// Called after each slice by a call that is under way in `seat`, and will be polled again at once.
+    pub fn serve(&mut self, index: usize, seat: Seat) {
+        let port = &mut self.ports[index];
+        (port.served, port.attended) = (true, true);
+        if self.sleepers.any_asleep() {
+            port.readable(seat);
+            self.flush(index);
+        }
+    }
+
+    /// Called when that call ends or goes to sleep.
+    pub fn stop_serving(&mut self, index: usize) {
+        self.ports[index].served = false;
+        if self.sleepers.any_asleep() {
+            self.arm_all_but(|nic, index| nic.ports[index].is_served());
+        }
+    }
+
+    fn arm_all_but(&mut self, mut is_left: impl FnMut(&mut Self, usize) -> bool) {
+        let mut position = 0;
+        while let Some(&index) = self.unarmed.get(position) {
+            if is_left(self, index) {
+                position += 1;
+            } else {
+                self.unarmed.swap_remove(position);
+                self.drain_and_arm(index);
+            }
         }
     }
 

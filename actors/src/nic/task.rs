@@ -73,15 +73,7 @@ impl Nic {
                 self.flush(index);
             }
         }
-        let mut position = 0;
-        while let Some(&index) = self.unarmed.get(position) {
-            if self.leave_to_callers(index) {
-                position += 1;
-            } else {
-                self.unarmed.swap_remove(position);
-                self.drain_and_arm(index);
-            }
-        }
+        self.arm_all_but(Self::leave_to_callers);
         if !self.closers.is_empty() && !self.ports.iter().any(Port::has_link) {
             self.closers.clear();
         }
@@ -91,7 +83,13 @@ impl Nic {
     }
 
     fn leave_to_callers(&mut self, index: usize) -> bool {
-        let mut attended = std::mem::take(&mut self.ports[index].attended);
+        let port = &mut self.ports[index];
+        let mut attended = std::mem::take(&mut port.attended);
+        port.served &= attended;
+        if port.is_served() {
+            self.flush(index);
+            return true;
+        }
         if self.sleepers.any_asleep() {
             // A caller that this wakes reads its frames in place, which spares a copy.
             self.ports[index].drain(true);

@@ -10,6 +10,7 @@ mod halves;
 mod lane;
 mod layout;
 mod lockstep;
+mod manner;
 mod mapped;
 mod node;
 mod program;

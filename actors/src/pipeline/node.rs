@@ -12,13 +12,13 @@ use tokio::runtime::Handle;
 use tokio::sync::{mpsc, oneshot};
 
 use super::lockstep::Lockstep;
+use super::manner::Manner;
 use super::program::Programs;
 use super::reservation::Order;
 use super::run::Runs;
 use super::stepper::ScratchPool;
 use super::turns::{NICS, Nics, PortId, Turns};
 use super::upkeep;
-use super::wait::Manner;
 use crate::clock::Clock;
 use crate::nic::{Charter, ENDED, LaneId, Nic, Opened};
 

@@ -321,6 +321,10 @@ impl<D: Destination> Work for Incoming<'_, D> {
         Ok(step)
     }
 
+    fn seats(&self) -> impl Iterator<Item = (PortId, Seat)> {
+        self.claim.into_iter().map(|claim| (claim.port, claim.seat))
+    }
+
     fn review(&mut self, turns: &mut Turns<'_>, wait: &mut Wait, stuck: bool) -> Result<()> {
         let node = &self.lane.node;
         let from = self.claim.map(|claim| turns[claim.port].peer).or(self.from);
@@ -354,7 +358,7 @@ impl<D: Destination> Work for Incoming<'_, D> {
     }
 
     #[inline]
-    fn conclude(&mut self, turns: &mut Turns<'_>, _: &mut Wait, failure: Option<&Error>) {
+    fn conclude(&mut self, turns: &mut Turns<'_>, failure: Option<&Error>) {
         if let Some(Claim { port, seat, bytes }) = self.claim.take() {
             if failure.is_none() {
                 turns[port].end(seat);

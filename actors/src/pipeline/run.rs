@@ -19,8 +19,9 @@ use super::reservation::Reservation;
 use super::sprint::Handover;
 use super::stepper::{Arithmetic, Stepper};
 use super::ticket::Ticket;
-use super::turns::Turns;
+use super::turns::{PortId, Turns};
 use super::wait::{Step, Wait, Work};
+use crate::nic::Seat;
 
 /// More calls than this at once are waiting for each other anyway, which dwarfs an allocation.
 const SPARE_RUNS: usize = 64;
@@ -209,6 +210,10 @@ impl Work for Whole<'_, '_> {
         Ok(Step::Moved(0))
     }
 
+    fn seats(&self) -> impl Iterator<Item = (PortId, Seat)> {
+        self.run.ticket.seats()
+    }
+
     fn review(&mut self, turns: &mut Turns<'_>, wait: &mut Wait, stuck: bool) -> Result<()> {
         self.run.ticket.review(turns, wait, stuck)
     }
@@ -220,7 +225,7 @@ impl Work for Whole<'_, '_> {
         }
     }
 
-    fn conclude(&mut self, turns: &mut Turns<'_>, _: &mut Wait, failure: Option<&Error>) {
+    fn conclude(&mut self, turns: &mut Turns<'_>, failure: Option<&Error>) {
         match (failure, &mut self.job.memory) {
             (Some(cause), _) => self.run.ticket.fail(turns, cause, &self.run.loans),
             (None, memory) => {

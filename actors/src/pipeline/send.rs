@@ -163,6 +163,10 @@ impl Work for Outgoing<'_> {
         Ok(if is_done { Step::Done(()) } else { Step::after(moved) })
     }
 
+    fn seats(&self) -> impl Iterator<Item = (PortId, Seat)> {
+        [(self.port, self.seat)].into_iter()
+    }
+
     fn review(&mut self, turns: &mut Turns<'_>, wait: &mut Wait, stuck: bool) -> Result<()> {
         if stuck {
             // Two ranks may each be sending to the other, with nobody receiving yet.
@@ -181,7 +185,7 @@ impl Work for Outgoing<'_> {
     }
 
     #[inline]
-    fn conclude(&mut self, turns: &mut Turns<'_>, _: &mut Wait, failure: Option<&Error>) {
+    fn conclude(&mut self, turns: &mut Turns<'_>, failure: Option<&Error>) {
         let (port, loan) = (&mut turns[self.port], self.loan.take());
         if failure.is_some() {
             let out = &port.channels[self.seat].out;

@@ -14,13 +14,13 @@ use fanfold_core::{Description, View, ViewMut, Width};
 use super::call::{Job, Memory, Recipe};
 use super::layout::Blocks;
 use super::lockstep::Lockstep;
+use super::manner::Spin;
 use super::mapped::{self, Offers};
 use super::node::Node;
 use super::program::{Op, Operand, Program};
 use super::reservation::Reservation;
 use super::stepper::Arithmetic;
 use super::turns::Turns;
-use super::wait::Spin;
 use crate::nic::{Address, Kind, Label, Payload, Port, Queue};
 
 /// The work of a mapped call on a buffer or part of this size is a poll's worth.

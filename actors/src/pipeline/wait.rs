@@ -2,33 +2,23 @@
 //!
 //! A call that finishes within a few microseconds never reads the clock or touches its waker.
 
-use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::{AtomicU32, Ordering};
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
 use fanfold_core::{Error, Result};
 
+use super::manner;
 use super::node::Node;
-use super::turns::{NICS, Turns};
+use super::turns::{NICS, PortId, Turns};
 use crate::clock::Clock;
-use crate::nic::SleeperId;
+use crate::nic::{Seat, SleeperId};
 
 /// The longest that a poll keeps its thread and the NIC actors from other calls.
 const SLICE: Duration = Duration::from_micros(30);
 /// The effort between looks at the clock, where one fruitless attempt on shared memory counts 1.
 const EFFORT_PER_LOOK: u32 = 128;
-/// What a small call spends before it turns to the general pipeline: a few microseconds on shared
-/// memory, and a round trip on a fast network.
-const SPRINT_EFFORT: u32 = 512;
-const EFFORT_OF_A_SYSTEM_CALL: u32 = 8;
 const BYTES_PER_EFFORT: usize = 1 << 10;
-/// How long a call waits awake. Waking costs tens of microseconds, so the upper bound keeps ranks that
-/// are in step from sleeping; long waits bring it down to the lower one, so that they cost little.
-const PATIENCE_MICROS: (u32, u32) = (50, 1000);
-/// For how many waits a thread remembers that it is shared.
-const COMPANY_WAITS: u8 = 32;
 
 /// The outcome of one attempt to advance a call.
 pub enum Step<T> {
@@ -53,94 +43,18 @@ pub trait Work {
     /// Does a bounded amount of work, and flushes the ports it used.
     fn advance(&mut self, turns: &mut Turns<'_>) -> Result<Step<Self::Output>>;
 
-    /// Called before each `Pending`. A stuck call clears what blocks it, or fails if it cannot finish.
+    /// The conversations that the call is in.
+    fn seats(&self) -> impl Iterator<Item = (PortId, Seat)>;
+
+    /// Called before each `Pending`. A call that has been `stuck` for a while clears what blocks it, or
+    /// fails if it cannot finish.
     fn review(&mut self, turns: &mut Turns<'_>, wait: &mut Wait, stuck: bool) -> Result<()>;
 
     /// Arranges to be woken as [`Wait::sleeper`], or by `cx`.
     fn listen(&mut self, turns: &mut Turns<'_>, wait: &mut Wait, cx: &mut Context<'_>);
 
     /// Gives up all that the call holds in the NIC actors. Called once, also when it is dropped.
-    fn conclude(&mut self, turns: &mut Turns<'_>, wait: &mut Wait, failure: Option<&Error>);
-}
-
-/// How the calls of a node wait.
-#[derive(Debug)]
-pub struct Manner {
-    clock: Clock,
-    /// Ranks outnumber cores, so spinning would only keep a peer from running.
-    crowded: bool,
-    effort_per_attempt: u32,
-    patience_micros: AtomicU32,
-}
-
-impl Manner {
-    pub fn new(clock: Clock, crowded: bool, uses_network: bool) -> Self {
-        let effort_per_attempt = if crowded || uses_network { EFFORT_OF_A_SYSTEM_CALL } else { 1 };
-        Self { clock, crowded, effort_per_attempt, patience_micros: PATIENCE_MICROS.1.into() }
-    }
-
-    fn patience(&self) -> Duration {
-        match self.clock {
-            Clock::Real => Duration::from_micros(self.patience_micros.load(Ordering::Relaxed).into()),
-            Clock::Virtual => Duration::ZERO,
-        }
-    }
-
-    /// How a call that has just started may spin before it turns to the general pipeline.
-    #[inline(always)]
-    pub fn spin(&self) -> Spin<'_> {
-        Spin { manner: self, effort: 0 }
-    }
-
-    /// Waits a moment before another attempt, and returns the effort of that.
-    #[inline(always)]
-    fn relax(&self) -> u32 {
-        if self.crowded {
-            std::thread::yield_now()
-        } else {
-            std::hint::spin_loop()
-        }
-        self.effort_per_attempt
-    }
-
-    #[inline(always)]
-    fn may_spin(&self) -> bool {
-        COMPANY.get() == 0 && self.clock == Clock::Real
-    }
-
-    fn learn(&self, waited: Duration) {
-        let (least, most) = PATIENCE_MICROS;
-        let halved = (self.patience_micros.load(Ordering::Relaxed) / 2).max(least);
-        let patience = if waited.as_micros() > most.into() { halved } else { most };
-        self.patience_micros.store(patience, Ordering::Relaxed);
-    }
-}
-
-/// See [`Manner::spin`].
-pub struct Spin<'a> {
-    manner: &'a Manner,
-    effort: u32,
-}
-
-impl Spin<'_> {
-    /// Waits a moment and returns true, unless the call has waited enough.
-    #[inline(always)]
-    pub fn again(&mut self) -> bool {
-        if self.effort == 0 && (PENDING.get() != 0 || !self.manner.may_spin()) || self.effort >= SPRINT_EFFORT
-        {
-            return false;
-        }
-        self.effort += self.manner.relax();
-        true
-    }
-}
-
-thread_local! {
-    /// The call whose poll on this thread last returned `Pending`, unless it has finished since.
-    static PENDING: Cell<usize> = const { Cell::new(0) };
-    /// Nonzero while other calls have been seen on this thread. One may be the very rank that is
-    /// awaited, so spinning would be in vain.
-    static COMPANY: Cell<u8> = const { Cell::new(0) };
+    fn conclude(&mut self, turns: &mut Turns<'_>, failure: Option<&Error>);
 }
 
 /// The waiting state of one call.
@@ -161,6 +75,8 @@ struct Times {
     now: Instant,
     stuck_since: Option<Instant>,
     slept: bool,
+    /// It has moved since it last slept, and so serves its links.
+    serves: bool,
 }
 
 impl Wait {
@@ -211,9 +127,7 @@ impl Wait {
         if self.concluded {
             return Poll::Ready(Err(Error::Finished));
         }
-        if ![0, self.identity()].contains(&PENDING.replace(0)) {
-            COMPANY.set(COMPANY_WAITS);
-        }
+        manner::note_poll(self.identity());
         let mut turns = node.turns();
         let polled = catch_unwind(AssertUnwindSafe(|| {
             let outcome = self.work_a_slice(node, &mut turns, work, cx).transpose()?;
@@ -251,10 +165,9 @@ impl Wait {
     #[inline]
     fn conclude(&mut self, turns: &mut Turns<'_>, work: &mut impl Work, failure: Option<&Error>) {
         self.concluded = true;
-        if PENDING.get() == self.identity() {
-            PENDING.set(0);
-        }
-        work.conclude(turns, self, failure);
+        manner::note_end(self.identity());
+        self.stop_serving(turns, work);
+        work.conclude(turns, failure);
         for (nic, sleeper) in (0..).zip(self.sleepers) {
             if let Some(sleeper) = sleeper {
                 turns.nic(nic).sleepers.remove(sleeper);
@@ -297,9 +210,10 @@ impl Wait {
                     || turns.have_woken()
                     || now - *started.get_or_insert(now) >= SLICE
                 {
-                    let times = Times { started: now, now, stuck_since: None, slept: false };
+                    let times = Times { started: now, now, stuck_since: None, slept: false, serves: false };
                     let times = self.times.get_or_insert(times);
                     times.now = now;
+                    times.serves |= moved && node.manner.clock == Clock::Real;
                     times.stuck_since = stuck.then(|| times.stuck_since.filter(|_| !moved).unwrap_or(now));
                     return self.end_slice(node, turns, work, cx);
                 }
@@ -328,10 +242,17 @@ impl Wait {
     ) -> Result<Option<W::Output>> {
         let stuck_for = self.stuck_for();
         self.alarm = self.timeout;
-        work.review(turns, self, stuck_for.is_some())?;
-        if stuck_for.is_none_or(|stuck_for| stuck_for < node.manner.patience()) {
+        let stuck_past = |limit| stuck_for.is_some_and(|stuck_for| stuck_for >= limit);
+        let is_sleepy = stuck_past(node.manner.patience());
+        // Clearing the way costs copies, which the peer or another call here is about to make needless.
+        work.review(turns, self, is_sleepy || stuck_past(SLICE))?;
+        if !is_sleepy {
+            if self.times.as_ref().is_some_and(|times| times.serves) {
+                work.seats().for_each(|(port, seat)| turns.nic(port.nic).serve(port.index as usize, seat));
+            }
             return Ok(None);
         }
+        self.stop_serving(turns, work);
         work.listen(turns, self, cx);
         let alarm =
             self.times.as_ref().zip(self.alarm).and_then(|(times, after)| times.started.checked_add(after));
@@ -355,6 +276,12 @@ impl Wait {
         Ok(None)
     }
 
+    fn stop_serving(&mut self, turns: &mut Turns<'_>, work: &impl Work) {
+        if self.times.as_mut().is_some_and(|times| std::mem::take(&mut times.serves)) {
+            work.seats().for_each(|(port, _)| turns.nic(port.nic).stop_serving(port.index as usize));
+        }
+    }
+
     fn stuck_for(&self) -> Option<Duration> {
         self.times.as_ref().and_then(|times| Some(times.now - times.stuck_since?))
     }
@@ -362,8 +289,7 @@ impl Wait {
     #[inline(never)]
     fn pause<T>(&mut self, node: &Node, turns: Turns<'_>, cx: &mut Context<'_>) -> Poll<T> {
         drop(turns);
-        PENDING.set(self.identity());
-        COMPANY.set(COMPANY.get().saturating_sub(1));
+        manner::note_pending(self.identity());
         let stuck_for = self.stuck_for();
         if stuck_for.is_none() || self.times.as_ref().is_some_and(|times| !times.slept) {
             // The kernel may have put the awaited rank on this very core. The thread's other calls have had

@@ -80,6 +80,8 @@ pub struct Port {
     pub armed: Option<Interest>,
     /// A caller has read from the link since the actor's task last looked.
     pub attended: bool,
+    /// A call that is under way has taken it on to read the link for the sleepers.
+    pub served: bool,
 }
 
 impl Port {
@@ -109,6 +111,7 @@ impl Port {
             alerts: Vec::new(),
             armed: None,
             attended: false,
+            served: false,
         }
     }
 
@@ -281,6 +284,11 @@ impl Port {
         let sending =
             self.flushed < self.accepted || !self.awaiting_bell.is_empty() || !self.loans.is_empty();
         if sending { Interest::FramesAndRoom } else { Interest::Frames }
+    }
+
+    /// Whether a call that is under way will see to all that the sleepers are waiting for.
+    pub fn is_served(&self) -> bool {
+        self.served && self.interest() == Interest::Frames
     }
 
     pub fn arm(&mut self) {
