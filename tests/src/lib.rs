@@ -1,7 +1,12 @@
 //! Helpers that the tests share.
 
 pub mod driver;
+pub mod held;
 pub mod hosts;
+pub mod model;
+pub mod polling;
 pub mod processes;
 pub mod ranks;
+pub mod rerun;
 pub mod script;
+pub mod values;

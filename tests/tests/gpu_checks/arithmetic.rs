@@ -1,48 +1,13 @@
 //! The kernel against the reference, bit for bit.
 
-use bytemuck::{cast_slice, pod_read_unaligned};
+use bytemuck::cast_slice;
 use fanfold_actors::gpu::{DeviceRegion, DeviceStorage, GpuActor, MAX_RANKS, reduce};
 use fanfold_core::reduce::reference;
 use fanfold_core::{DataType, Element, F8E4M3, F8E5M2, ReduceOp, bf16, f16, with_element};
+use fanfold_tests::values::{draw, from_bits, operators};
 use futures::executor::block_on;
-use proptest::prelude::Rng;
-use proptest::test_runner::{RngAlgorithm, TestRng};
 
 use super::{assert_fails, download, upload};
-
-fn from_bits<T: Element>(bits: u64) -> T {
-    pod_read_unaligned(&bits.to_le_bytes()[..size_of::<T>()])
-}
-
-/// Each rank's values. At one position all ranks draw from one family, so that they interact.
-fn draw<T: Element>(world: usize, count: usize) -> Vec<Vec<T>> {
-    let mut random = TestRng::deterministic_rng(RngAlgorithm::ChaCha);
-    let sign = 1u64 << (8 * size_of::<T>() - 1);
-    let infinity = match T::TYPE {
-        DataType::F64 => f64::INFINITY.to_bits(),
-        DataType::F32 => f32::INFINITY.to_bits().into(),
-        DataType::Bf16 => bf16::INFINITY.to_bits().into(),
-        _ => sign - (sign >> 5),
-    };
-    let edges = [0, 0, 1, sign - 1, infinity - 1, infinity, infinity + 1, sign >> 1];
-    let mut value = |position: usize| {
-        let bits = random.next_u64();
-        let signed = |magnitude| magnitude | bits & sign;
-        from_bits(match position % 5 {
-            0 => bits,
-            // Floats near 2, whose sums round at every step.
-            1 | 2 => signed((sign >> 1) + bits % (sign >> (size_of::<T>().ilog2() * 2 + 3))),
-            // Denormals and the least normals.
-            3 => signed(bits % (2 * (sign - infinity))),
-            _ => signed(edges[(bits >> 8) as usize % edges.len()]),
-        })
-    };
-    (0..world).map(|_| (0..count).map(&mut value).collect()).collect()
-}
-
-fn operators(dtype: DataType) -> impl Iterator<Item = ReduceOp> {
-    ReduceOp::ALL.iter().copied().filter(move |op| op.check(dtype).is_ok())
-}
 
 /// Every rank reduces its own block, as in an all-reduce.
 fn run<T: Element>(op: ReduceOp, inputs: &[DeviceRegion], outputs: &[DeviceRegion]) {

@@ -1,0 +1,148 @@
+//! Bounds on memory and CPU time. Each rank is a process, so it measures only itself.
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::Duration;
+
+use fanfold::{Communicator, DataMut, HostBuffer, ReduceOp};
+use fanfold_tests::rerun::in_processes;
+use futures::future::join_all;
+use rustix::time::{ClockId, clock_gettime};
+
+static ALLOCATIONS: AtomicUsize = AtomicUsize::new(0);
+static LIVE_BYTES: AtomicUsize = AtomicUsize::new(0);
+
+struct Counting;
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+// SAFETY: it passes every request on to the system's allocator.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        ALLOCATIONS.fetch_add(1, Relaxed);
+        LIVE_BYTES.fetch_add(layout.size(), Relaxed);
+        // SAFETY: the caller's promises are the same.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
+        LIVE_BYTES.fetch_sub(layout.size(), Relaxed);
+        // SAFETY: the caller's promises are the same.
+        unsafe { System.dealloc(pointer, layout) }
+    }
+}
+
+/// Queues grow when a rank is first held up, which can be at any time. So the steady state is the first
+/// run of calls in which no rank allocates, on any of its threads.
+async fn assert_settles(comm: &Communicator, x: &mut impl DataMut<f32>, calls: usize) {
+    let mut history = [0; 20];
+    for most in &mut history {
+        let before = ALLOCATIONS.load(Relaxed);
+        for _ in 0..calls {
+            comm.all_reduce(x).await.unwrap();
+        }
+        *most = (ALLOCATIONS.load(Relaxed) - before) as u64;
+        comm.all_reduce(std::slice::from_mut(most)).op(ReduceOp::Max).await.unwrap();
+        if *most == 0 {
+            return;
+        }
+    }
+    panic!("allocations in each {calls} calls on {} elements: {history:?}", x.locate().0);
+}
+
+#[test]
+fn a_steady_all_reduce_allocates_nothing() {
+    in_processes([2, 3], async |comm| {
+        for (count, calls) in [(2, 200), (5000, 50), (1_500_000, 5)] {
+            assert_settles(comm, &mut vec![0.0; count], calls).await;
+            assert_settles(comm, &mut HostBuffer::zeroed(count).unwrap(), calls).await;
+        }
+    });
+}
+
+fn peak_resident_bytes() -> usize {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap();
+    let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
+    line.trim_end_matches("kB").trim().parse::<usize>().unwrap() << 10
+}
+
+#[test]
+fn a_large_call_takes_under_64_mib_beyond_the_data() {
+    const BYTES: usize = 120 << 20;
+    in_processes([3], async |comm| {
+        let mut x = vec![1u8; BYTES];
+        // The others run as far ahead as they can.
+        if comm.rank() == 0 {
+            std::thread::sleep(Duration::from_millis(200));
+        }
+        comm.broadcast(&mut x, 1).await.unwrap();
+        comm.all_reduce(&mut x).await.unwrap();
+        assert_eq!([x[0], x[BYTES - 1]], [3, 3]);
+        let beyond = peak_resident_bytes() - BYTES;
+        assert!(beyond < 64 << 20, "{} MiB", beyond >> 20);
+    });
+}
+
+/// Asserts that 10,000 more requests leave less than a few bytes behind for each.
+async fn assert_flat(comm: &Communicator, request: impl AsyncFn(Communicator, u64)) {
+    let mut live = [0; 2];
+    for (ids, live) in [0..2000, 2000..12_000].into_iter().zip(&mut live) {
+        for first in ids.step_by(100) {
+            join_all((first..first + 100).map(|id| request(comm.lane(id), id))).await;
+            comm.barrier().await.unwrap();
+        }
+        *live = LIVE_BYTES.load(Relaxed);
+    }
+    assert!(live[1] < live[0] + (256 << 10), "from {} to {} bytes", live[0], live[1]);
+}
+
+#[test]
+fn memory_stays_flat_over_many_lanes() {
+    in_processes([2], async |comm| {
+        assert_flat(comm, async |lane, id| {
+            lane.send(&[id], 1 - lane.rank()).await.unwrap();
+            lane.all_reduce(&mut [id]).await.unwrap();
+            lane.recv(&mut [id], 1 - lane.rank()).await.unwrap();
+        })
+        .await;
+    });
+}
+
+#[test]
+fn memory_stays_flat_over_many_failed_lanes() {
+    in_processes([2], async |comm| {
+        assert_flat(comm, async |lane, id| match id % 2 {
+            0 if lane.rank() == 0 => drop(lane.barrier()),
+            _ => drop(lane.all_reduce(&mut [0u8; 2][lane.rank()..]).await.unwrap_err()),
+        })
+        .await;
+    });
+}
+
+#[test]
+fn a_waiting_rank_uses_next_to_no_cpu() {
+    const WAIT: Duration = Duration::from_secs(1);
+    in_processes([4], async |comm| {
+        let cpu_time = || Duration::try_from(clock_gettime(ClockId::ProcessCPUTime)).unwrap();
+        let (lane, mut bulk) = (comm.lane(1), vec![0u8; 5 << 20]);
+        comm.barrier().await.unwrap();
+        let before = cpu_time();
+        // Rank 0 is idle, and the others wait for it in a receive, a send and a collective.
+        let mut used = None;
+        match comm.rank() {
+            0 => {
+                std::thread::sleep(WAIT);
+                used = Some(cpu_time() - before);
+                lane.send(&[1u8], 1).await.unwrap();
+                lane.recv(&mut bulk, 2).await.unwrap();
+            }
+            1 => drop(lane.recv_vec::<u8>(None).await.unwrap()),
+            2 => lane.send(&bulk, 0).await.unwrap(),
+            _ => {}
+        }
+        comm.barrier().await.unwrap();
+        let used = used.unwrap_or_else(|| cpu_time() - before);
+        assert!(used < WAIT / 10, "rank {} used {used:?}", comm.rank());
+    });
+}
