@@ -20,6 +20,8 @@ const MAX_PAYLOAD: usize = 512 << 10;
 const READ_AHEAD: usize = 32 << 10;
 /// Up to this size, copying a frame into one piece is cheaper than a vectored send.
 const JOINED_BYTES: usize = 2 << 10;
+/// An encrypted frame leaves in pieces of this size, so that the peer opens one while the next is sealed.
+const SEALED_BYTES: usize = 112 << 10;
 
 /// A header and the payload's length, padded so that the payload starts on a cache line.
 type Prefix = [u64; 8];
@@ -98,6 +100,18 @@ impl TcpLink {
         Ok(self.buffered() >= wanted)
     }
 
+    fn send_sealed(&mut self, mut prefix: &[u8], mut payload: &[u8]) -> io::Result<()> {
+        while let Some(records) = self.records.as_mut().filter(|_| prefix.len() + payload.len() > 0) {
+            // A short remainder is not worth a system call of its own.
+            let len =
+                if payload.len() < 2 * SEALED_BYTES { payload.len() } else { SEALED_BYTES - prefix.len() };
+            records.seal(std::mem::take(&mut prefix), &payload[..len], &mut self.tail)?;
+            payload = &payload[len..];
+            self.flush()?;
+        }
+        Ok(())
+    }
+
     fn has_read_ahead(&self) -> bool {
         self.buffered() >= self.frame.map_or(PREFIX, |(_, left)| left)
             || self.records.as_ref().is_some_and(|records| records.has_unread())
@@ -168,10 +182,9 @@ impl Link for TcpLink {
         prefix[..LENGTH_WORD].copy_from_slice(header);
         prefix[LENGTH_WORD] = payload.len() as u64;
         let prefix = bytemuck::bytes_of(&prefix);
-        if let Some(records) = &mut self.records {
+        if self.records.is_some() {
             // SAFETY: this thread writes only to the link's own memory meanwhile.
-            records.seal(prefix, unsafe { payload.as_slice() }, &mut self.tail)?;
-            return self.flush().map(|_| true);
+            return self.send_sealed(prefix, unsafe { payload.as_slice() }).map(|()| true);
         }
         let mut sent = 0;
         if payload.len() > JOINED_BYTES {
