@@ -128,7 +128,9 @@ fn garble(wire: &mut Vec<u8>, random: &mut Rng) {
 }
 
 fn seeds() -> std::ops::Range<u64> {
-    0..std::env::var("FUZZ_SEEDS").map_or(100, |count| count.parse().expect("FUZZ_SEEDS is a count"))
+    let range = std::env::var("FUZZ_SEEDS").unwrap_or("0..100".into());
+    let (first, end) = range.split_once("..").expect("FUZZ_SEEDS is a range, such as 0..100");
+    first.parse().unwrap()..end.parse().unwrap()
 }
 
 #[tokio::test]

@@ -28,6 +28,13 @@ fn ranks_share_a_world_and_a_fresh_secret() {
 }
 
 #[test]
+fn the_secret_is_on_no_command_line() {
+    let look =
+        "case $(cat /proc/$$/cmdline /proc/$PPID/cmdline) in *$FANFOLD_SECRET*) ;; *cmdline*) echo no; esac";
+    assert_eq!(finish(&mut script(1, look)).sorted_lines(), ["[0] no"]);
+}
+
+#[test]
 fn the_port_is_reserved_for_rank_zero() {
     let mut job = Running::start(script(1, "echo $FANFOLD_RENDEZVOUS; cat").stdin(Stdio::piped()));
     let line = BufReader::new(job.0.stdout.as_mut().unwrap()).lines().next().unwrap().unwrap();

@@ -13,7 +13,9 @@ use crate::join::secret::PROOF_BYTES;
 const HANDSHAKE_BYTES: usize = GREETING_BYTES + PROOF_BYTES;
 
 fn seeds() -> std::ops::Range<u64> {
-    0..std::env::var("FUZZ_SEEDS").map_or(100, |count| count.parse().expect("FUZZ_SEEDS is a count"))
+    let range = std::env::var("FUZZ_SEEDS").unwrap_or("0..100".into());
+    let (first, end) = range.split_once("..").expect("FUZZ_SEEDS is a range, such as 0..100");
+    first.parse().unwrap()..end.parse().unwrap()
 }
 
 /// Passes bytes on, and from the one that `start` counts to, changes one, adds some, or ends the stream.
