@@ -16,6 +16,9 @@ use crate::range::{bytes, within};
 ///
 /// If a call is dropped or leaked while peers may be using the buffer, the next use of the buffer moves
 /// its elements to fresh memory first.
+///
+/// A forked child shares the buffers it inherits with its parent, and copies each when it first uses it.
+/// Until then the parent must not change or drop them.
 pub struct HostBuffer<T> {
     storage: HostBytes,
     element: PhantomData<T>,

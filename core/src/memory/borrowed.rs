@@ -25,7 +25,9 @@ impl<'a> Raw<'a> {
 
     #[inline]
     fn in_heap(home: &'a Arc<Allocation>, range: Range<usize>) -> Self {
-        Self { start: home.start().as_ptr().wrapping_add(range.start), len: range.len(), home: Some(home) }
+        let start = home.start().as_ptr().wrapping_add(range.start);
+        // Bytes move only once behind a shared reference, and that may have been before a fork.
+        Self { start, len: range.len(), home: (!home.is_inherited()).then_some(home) }
     }
 
     #[inline]

@@ -6,8 +6,8 @@
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::ptr::NonNull;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
+use std::sync::{Arc, Once};
 
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use rustix::fs::FallocateFlags;
@@ -22,10 +22,11 @@ const LARGEST_ALIGNMENT: usize = 2 << 20;
 /// Freed memory that keeps its pages, because faulting them in costs more than a call on them.
 const WARM_BYTES: usize = 16 << 20;
 
-static HEAP: Mutex<Option<Heap>> = Mutex::new(None);
+static mut HEAP: Mutex<Option<Heap>> = Mutex::new(None);
+/// How many forks lie between this process and the first to have a heap.
+static GENERATION: AtomicU32 = AtomicU32::new(0);
 
 struct Heap {
-    process: u32,
     file: MappedFile,
     end: u64,
     /// Indexed by the logarithm of the size.
@@ -39,7 +40,7 @@ struct Extent {
     offset: u64,
     start: NonNull<u8>,
     class: u32,
-    process: u32,
+    generation: u32,
     /// The leading bytes that may be other than zero.
     used: usize,
 }
@@ -56,23 +57,27 @@ pub fn heap_file() -> io::Result<OwnedFd> {
 }
 
 fn heap() -> io::Result<MappedMutexGuard<'static, Heap>> {
-    let mut heap = HEAP.lock();
-    let made = match heap.take() {
-        Some(made) if made.process == std::process::id() => made,
-        inherited => {
-            // A forked child shares the parent's heap, and must leave it to the parent.
-            std::mem::forget(inherited);
-            Heap::new()?
-        }
-    };
+    static HANDLER: Once = Once::new();
+    // SAFETY: the handler only stores to memory.
+    HANDLER.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(leave_to_parent)) });
+    let heap = &raw const HEAP;
+    // SAFETY: only `leave_to_parent` replaces it.
+    let mut heap = unsafe { &*heap }.lock();
+    let made = heap.take().map_or_else(Heap::new, Ok)?;
     Ok(MutexGuard::map(heap, |heap| heap.insert(made)))
+}
+
+/// A forked child shares its parent's heap, whose lock may be held by a thread that the child lacks.
+extern "C" fn leave_to_parent() {
+    GENERATION.fetch_add(1, Ordering::Relaxed);
+    // SAFETY: the child's only thread is inside `fork`, which nothing calls with the heap in hand.
+    unsafe { (&raw mut HEAP).write(Mutex::new(None)) };
 }
 
 impl Heap {
     fn new() -> io::Result<Self> {
         let machine = rustix::system::sysinfo();
         Ok(Self {
-            process: std::process::id(),
             file: MappedFile::new(sealed_file("fanfold-heap", 0)?)?,
             end: 0,
             free: [const { Vec::new() }; _],
@@ -98,7 +103,7 @@ impl Heap {
             offset,
             start: self.file.address(offset, size)?,
             class: size.ilog2(),
-            process: self.process,
+            generation: GENERATION.load(Ordering::Relaxed),
             used: 0,
         })
     }
@@ -148,14 +153,20 @@ impl Allocation {
         self.extent.offset
     }
 
+    /// Whether it is in the heap of a process that this one was forked from. It then counts as lent.
+    #[inline]
+    pub fn is_inherited(&self) -> bool {
+        self.extent.generation != GENERATION.load(Ordering::Relaxed)
+    }
+
     #[inline]
     pub fn is_lent(&self) -> bool {
-        self.loans.load(Ordering::Acquire) != 0
+        self.loans.load(Ordering::Acquire) != 0 || self.is_inherited()
     }
 
     #[inline]
     pub fn is_lent_for_writing(&self) -> bool {
-        self.loans.load(Ordering::Acquire) >= WRITER
+        self.loans.load(Ordering::Acquire) >= WRITER || self.is_inherited()
     }
 
     pub fn lend(self: &Arc<Self>, writable: bool) -> Loan {
@@ -167,8 +178,8 @@ impl Allocation {
 
 impl Drop for Allocation {
     fn drop(&mut self) {
-        if self.extent.process == std::process::id()
-            && let Some(heap) = HEAP.lock().as_mut()
+        if !self.is_inherited()
+            && let Ok(mut heap) = heap()
         {
             heap.give_back(self.extent);
         }

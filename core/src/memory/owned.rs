@@ -107,7 +107,7 @@ impl HostBytes {
 mod tests {
     use super::*;
     use crate::Error;
-    use crate::memory::{Buffers, Side};
+    use crate::memory::{Buffers, Side, heap_file};
 
     fn filled(len: usize, value: u8) -> HostBytes {
         let mut bytes = HostBytes::zeroed(len, 1).unwrap();
@@ -157,5 +157,24 @@ mod tests {
         let before = bytes.as_slice().as_ptr();
         drop(Buffers::in_place(bytes.borrow_mut(0..300)).lend(Side::Output, true));
         assert_eq!(bytes.as_mut_slice().as_ptr(), before);
+    }
+
+    #[test]
+    fn a_forked_child_neither_writes_to_its_parents_bytes_nor_lends_them() {
+        let (mut written, sent) = (filled(300, 7), filled(300, 8));
+        // SAFETY: the child takes only the allocator's and the heap's locks, and never returns.
+        let child = unsafe { libc::fork() };
+        if child == 0 {
+            written.as_mut_slice().fill(9);
+            let (offset, mut seen) = (Buffers::input(sent.borrow(0..300)).heap_offset(Side::Input), [0; 300]);
+            let peers_read =
+                heap_file().ok().zip(offset).map(|(file, at)| rustix::io::pread(file, &mut seen, at));
+            // SAFETY: it has no conditions.
+            unsafe { libc::_exit((peers_read != Some(Ok(300)) || seen != [8; 300]).into()) }
+        }
+        let mut status = -1;
+        // SAFETY: the pointer is valid.
+        unsafe { libc::waitpid(child, &mut status, 0) };
+        assert_eq!((status, written.as_slice()[0]), (0, 7));
     }
 }
