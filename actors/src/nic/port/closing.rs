@@ -49,7 +49,8 @@ impl Port {
             0 => self.sever(index, cause, false),
             1 => {
                 channel.unanswered = 0;
-                channel.loans.clear();
+                // Calls that failed since the goodbye sent no `Close`, so this does not answer for them.
+                channel.loans.retain(|_| self.gone.is_some());
             }
             _ => channel.unanswered -= 1,
         }
@@ -212,5 +213,34 @@ impl Port {
 impl Drop for Port {
     fn drop(&mut self) {
         self.drop_link();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use fanfold_core::memory::{Buffers, HostBytes, Side};
+    use fanfold_transports::{Bell, LoopLink};
+
+    use super::*;
+    use crate::nic::frame::{LaneId, Queue};
+
+    #[tokio::test]
+    async fn after_a_goodbye_the_answer_about_an_earlier_use_returns_no_loan() {
+        let (mut port, cause) = (Port::new(0, 1, 1 << 20), Error::Cancelled { rank: 0 });
+        port.connect(Ok(Box::new(LoopLink::new(Bell::new().unwrap().ringer(1)))));
+        let id = ChannelId { lane: LaneId::MAIN, queue: Queue::Collectives };
+        let channel = port.channels.open(id);
+        port.close_lane(channel, &cause);
+        port.reopen_lane(id);
+
+        let (seat, mut bytes) = (port.channels.issue(channel), HostBytes::zeroed(100, 1).unwrap());
+        let address = bytes.as_slice().as_ptr();
+        let loan = Buffers::in_place(bytes.borrow_mut(0..100)).lend(Side::Output, true).unwrap();
+        port.say_goodbye();
+        port.close_lane(channel, &cause);
+        port.hold(seat, &loan);
+        drop(loan);
+        port.peer_closed_lane(&Frame::bare(Kind::Close, id), cause);
+        assert_ne!(bytes.as_slice().as_ptr(), address, "the peer may still write to it");
     }
 }
