@@ -193,8 +193,9 @@ impl<D: Destination> Incoming<'_, D> {
         if !port.channels[seat].inflow.returned {
             port.expect(seat, 0, bytes.max(1) as u64, 0);
         }
-        let inflow = &mut port.channels[seat].inflow;
+        let (is_open, inflow) = (port.is_open(seat), &mut port.channels[seat].inflow);
         if tags & halves::OFFERED != 0
+            && is_open
             && inflow.arrived <= halves::middle(bytes) as u64
             && !std::mem::replace(&mut inflow.invited, true)
             && let Some((offset, loan)) = self.destination.lend()

@@ -189,6 +189,7 @@ impl Work for Outgoing<'_> {
         let (port, loan) = (&mut turns[self.port], self.loan.take());
         if failure.is_some() {
             let out = &port.channels[self.seat].out;
+            let loan = loan.filter(|_| out.last_lent != 0);
             if out.sent < out.total {
                 port.say(self.seat, Kind::Void, View::EMPTY);
             }

@@ -7,6 +7,7 @@ mod executors;
 mod failures;
 mod joining;
 mod lanes;
+mod loans;
 mod messages;
 mod processes;
 mod resources;
