@@ -139,8 +139,12 @@ impl Wait {
             Ok(None) => self.pause(node, turns, cx),
             Err(panic) => {
                 let failures = turns.nics().map(|(_, nic)| nic.panicked(&*panic));
-                self.concluded = true;
-                Poll::Ready(Err(failures.last().unwrap_or(Error::Closed)))
+                let cause = failures.last().unwrap_or(Error::Closed);
+                if !self.concluded {
+                    // Peers may still be at work on what the call lent, so the ports must keep that.
+                    _ = catch_unwind(AssertUnwindSafe(|| self.conclude(&mut turns, work, Some(&cause))));
+                }
+                Poll::Ready(Err(cause))
             }
         }
     }
