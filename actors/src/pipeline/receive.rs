@@ -268,13 +268,20 @@ impl<D: Destination> Incoming<'_, D> {
         len
     }
 
+    fn has_message(&self, port: &Port) -> bool {
+        let channel = port.channels.find(self.lane.channel(Queue::Incoming));
+        let oldest = channel.and_then(|channel| port.channels[channel].conversations.front());
+        oldest.is_some_and(|oldest| oldest.inflow.heard)
+    }
+
     /// Fails a receive from any rank if one has died meanwhile, or if none is left.
     fn check_anyone(&mut self, turns: &mut Turns<'_>) -> Result<()> {
         let (node, mut gone, mut dead) = (&self.lane.node, 0, Vec::new());
         for (_, nic) in turns.nics() {
             nic.ended().map_or(Ok(()), |cause| Err(cause.clone()))?;
             for (port, cause) in nic.ports.iter().filter_map(|port| Some((port, port.gone()?))) {
-                gone += 1;
+                // An earlier receive is next for that message, and may leave others behind it.
+                gone += usize::from(!self.has_message(port));
                 dead.extend((!port.peer_said_goodbye()).then(|| (port.peer, cause.clone())));
             }
         }

@@ -88,6 +88,27 @@ fn a_stream_takes_messages_from_every_rank_until_all_have_gone() {
 }
 
 #[test]
+fn all_have_not_gone_while_a_message_waits_behind_another_receive() {
+    for comms in worlds([2]) {
+        let mut first = Polled::new(comms[0].recv_vec::<u8>(None));
+        assert!(!first.poll());
+        for value in [1u8, 2] {
+            comms[1].send(&[value], 0).wait().unwrap();
+        }
+        comms[1].close().wait().unwrap();
+        let mut later = [(); 2].map(|()| comms[0].recv_vec::<u8>(None));
+        let [second, third] = run(async {
+            let mut both = futures::future::join_all(&mut later);
+            tokio::time::timeout(Duration::from_millis(20), &mut both).await.unwrap_err();
+            assert!(first.poll());
+            both.await.try_into().unwrap()
+        });
+        assert_eq!([first.output.unwrap(), second].map(|message| message.unwrap().data), [[1], [2]]);
+        assert_eq!(third, Err(Error::AllGone));
+    }
+}
+
+#[test]
 fn receiving_from_any_rank_starves_none() {
     in_worlds([4], async |comm| {
         for _ in 0..if comm.rank() == 0 { 0 } else { 30 } {
