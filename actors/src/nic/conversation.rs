@@ -35,6 +35,17 @@ pub enum Hitch {
     Queue,
 }
 
+/// What a conversation waits for, besides its own frames.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Need {
+    #[default]
+    Nothing,
+    /// Its last frame has yet to leave.
+    Flush,
+    /// The peer must take frames off the link.
+    Room,
+}
+
 #[derive(Debug, Default)]
 pub struct Conversation {
     pub holder: Holder,
@@ -56,6 +67,8 @@ pub struct Outflow {
     /// The peer knows that bytes are waiting for a grant.
     pub announced: bool,
     pub hitch: Hitch,
+    /// What its sleeper last asked to be woken for.
+    pub awaited: Need,
     /// All the bytes there will be, or 0 while the call does not know.
     pub total: u64,
     pub sent: u64,

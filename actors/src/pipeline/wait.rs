@@ -271,9 +271,10 @@ impl Wait {
         }
         let (stuck, alarm) = (matches!(step, Step::Stuck), self.alarm);
         work.review(turns, self, stuck)?;
+        let is_listening = work.seats().all(|(port, seat)| turns[port].is_listening(seat));
         if let Some(times) = &mut self.times {
             times.slept = true;
-            if !stuck || self.alarm != alarm {
+            if !stuck || !is_listening || self.alarm != alarm {
                 times.stuck_since = None;
             }
         }

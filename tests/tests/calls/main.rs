@@ -11,6 +11,7 @@ mod loans;
 mod messages;
 mod processes;
 mod resources;
+mod wakes;
 
 /// The error of a call that should have failed with these words.
 #[track_caller]

@@ -20,7 +20,7 @@ pub use self::outgoing::Payload;
 use self::whole::Passed;
 use super::budget::Budget;
 use super::channel::{Channels, Seat};
-use super::conversation::{Backlog, Conversation, Hitch, Holder};
+use super::conversation::{Backlog, Conversation, Hitch, Holder, Need};
 use super::frame::{Frame, Kind, Label, LaneId};
 use super::sleepers::SleeperId;
 
@@ -205,20 +205,38 @@ impl Port {
 
     /// Arranges for `sleeper` to be woken by whatever lets the conversation go on.
     pub fn listen(&mut self, seat: Seat, sleeper: SleeperId) {
+        let need = self.need(seat);
         let conversation = &mut self.channels[seat];
-        conversation.sleeper = Some(sleeper);
+        (conversation.sleeper, conversation.out.awaited) = (Some(sleeper), need);
         let out = &mut conversation.out;
         let others_wait = self.awaiting_bell.iter().any(|&other| other != sleeper);
-        if out.last_frame > self.flushed {
-            self.awaiting_flush.push(Reverse((out.last_frame, sleeper)));
-        } else if out.hitch == Hitch::Room && others_wait {
+        match need {
+            Need::Flush => self.awaiting_flush.push(Reverse((out.last_frame, sleeper))),
             // Queueing costs a copy, but waking every sender for each free slot would cost more.
-            out.hitch = Hitch::Queue;
-        } else if matches!(out.hitch, Hitch::Room | Hitch::Queue) || out.last_lent > self.taken {
-            self.awaiting_bell.push(sleeper);
+            Need::Room if out.hitch == Hitch::Room && others_wait => out.hitch = Hitch::Queue,
+            Need::Room => self.awaiting_bell.push(sleeper),
+            Need::Nothing => {}
         }
         if out.hitch == Hitch::Credit && out.allowed == 0 && !self.awaiting_credit.contains(&sleeper) {
             self.awaiting_credit.push(sleeper);
+        }
+    }
+
+    /// Whether the conversation still waits for what [`Self::listen`] arranged. It can come to need
+    /// something else without moving a byte, as when a grant arrives while the link is full.
+    pub fn is_listening(&self, seat: Seat) -> bool {
+        let conversation = &self.channels[seat];
+        conversation.sleeper.is_some() && conversation.out.awaited == self.need(seat)
+    }
+
+    fn need(&self, seat: Seat) -> Need {
+        let out = &self.channels[seat].out;
+        if out.last_frame > self.flushed {
+            Need::Flush
+        } else if matches!(out.hitch, Hitch::Room | Hitch::Queue) || out.last_lent > self.taken {
+            Need::Room
+        } else {
+            Need::Nothing
         }
     }
 
