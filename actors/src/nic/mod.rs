@@ -39,6 +39,9 @@ pub(crate) use self::task::Charter;
 use crate::actor::Behaviour;
 use crate::clock::Clock;
 
+/// A call may stop being polled, so its service lapses. The task's first look may come at once.
+const SERVED_LOOKS: u8 = 2;
+
 /// A link that has opened, or the reason why it will not.
 pub(crate) struct Opened {
     pub peer: usize,
@@ -163,7 +166,7 @@ impl Nic {
     /// Called after each slice by a call that is under way in `seat`, and will be polled again at once.
     pub fn serve(&mut self, index: usize, seat: Seat) {
         let port = &mut self.ports[index];
-        (port.served, port.attended) = (true, true);
+        (port.served, port.attended) = (SERVED_LOOKS, true);
         if self.sleepers.any_asleep() {
             port.readable(seat);
             self.flush(index);
@@ -172,7 +175,7 @@ impl Nic {
 
     /// Called when that call ends or goes to sleep.
     pub fn stop_serving(&mut self, index: usize) {
-        self.ports[index].served = false;
+        self.ports[index].served = 0;
         if self.sleepers.any_asleep() {
             self.arm_all_but(|nic, index| nic.ports[index].is_served());
         }

@@ -85,7 +85,7 @@ impl Nic {
     fn leave_to_callers(&mut self, index: usize) -> bool {
         let port = &mut self.ports[index];
         let mut attended = std::mem::take(&mut port.attended);
-        port.served &= attended;
+        port.served = port.served.saturating_sub(1);
         if port.is_served() {
             self.flush(index);
             return true;

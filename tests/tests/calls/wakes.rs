@@ -1,11 +1,12 @@
 //! A call that sleeps is woken, whatever the other calls on its link do.
 
+use std::pin::pin;
 use std::time::Duration;
 
 use fanfold::Communicator;
 use fanfold_actors::pipeline::{Clock, Node, Setup};
 use fanfold_tests::polling::Polled;
-use fanfold_tests::ranks::{TIMEOUT, run};
+use fanfold_tests::ranks::{TIMEOUT, run, worlds};
 use fanfold_transports::ShmLink;
 use futures::future::try_join_all;
 use futures::stream::FuturesUnordered;
@@ -51,4 +52,38 @@ fn a_send_that_gets_its_grant_while_the_link_is_full_is_woken_by_room() {
         let (.., message) = try_join!(sent, try_join_all(small), receiver.recv_vec::<u8>(0)).unwrap();
         assert!(message.data == bulk);
     });
+}
+
+#[test]
+fn a_call_that_is_no_longer_polled_does_not_keep_its_link_from_a_sleeper() {
+    for comms in worlds([3]) {
+        let [ours, theirs] = [0, 1].map(|rank| [0, 1, 2].map(|id| comms[rank].lane(id)));
+        run(async {
+            // Rank 2 never enters, so this is stuck with rank 1's frame in hand.
+            let (mut own, mut other) = ([1u8], [1u8]);
+            let mut stuck = Polled::new(ours[0].all_reduce(&mut own));
+            let mut entered = Polled::new(theirs[0].all_reduce(&mut other));
+            let (bulk, mut x) = (vec![0u8; 32 << 20], [0u8]);
+            let (mut left, receive) = (Polled::new(ours[1].send(&bulk, 1)), ours[2].recv(&mut x, 1));
+            for _ in 0..5 {
+                assert!(!entered.poll() && !stuck.poll());
+                tokio::time::sleep(Duration::from_millis(2)).await;
+            }
+            assert!(!left.poll());
+            let mut receive = FuturesUnordered::from_iter([receive]);
+            let mut sent = pin!(async {
+                tokio::time::sleep(Duration::from_millis(50)).await;
+                theirs[2].send(&[1u8], 0).await.unwrap();
+                std::future::pending().await
+            });
+            loop {
+                assert!(!stuck.poll());
+                tokio::select! {
+                    received = receive.next() => break assert_eq!(received, Some(Ok(1))),
+                    () = &mut sent => {}
+                    () = tokio::task::yield_now() => {}
+                }
+            }
+        });
+    }
 }

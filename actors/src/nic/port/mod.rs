@@ -80,8 +80,9 @@ pub struct Port {
     pub armed: Option<Interest>,
     /// A caller has read from the link since the actor's task last looked.
     pub attended: bool,
-    /// A call that is under way has taken it on to read the link for the sleepers.
-    pub served: bool,
+    /// A call that is under way has taken it on to read the link for the sleepers, for so many more
+    /// looks of the actor's task.
+    pub served: u8,
 }
 
 impl Port {
@@ -111,7 +112,7 @@ impl Port {
             alerts: Vec::new(),
             armed: None,
             attended: false,
-            served: false,
+            served: 0,
         }
     }
 
@@ -306,7 +307,7 @@ impl Port {
 
     /// Whether a call that is under way will see to all that the sleepers are waiting for.
     pub fn is_served(&self) -> bool {
-        self.served && self.interest() == Interest::Frames
+        self.served > 0 && self.interest() == Interest::Frames
     }
 
     pub fn arm(&mut self) {
