@@ -54,6 +54,11 @@ impl TcpLink {
     pub fn new(socket: TcpStream, ringer: Ringer) -> io::Result<Self> {
         socket.set_nonblocking(true)?;
         socket.set_nodelay(true)?;
+        if socket.peer_addr().is_ok_and(|peer| peer.ip().to_canonical().is_loopback()) {
+            // Nothing can be congested here, and BBR's pacing at times halves the rate. Every kernel has
+            // Reno, but may not let this user choose it.
+            let _ = rustix::net::sockopt::set_tcp_congestion(&socket, "reno");
+        }
         reachability::probe_when_idle(&socket)?;
         let socket = Unforked::new(socket);
         ringer.add(&socket, EventFlags::RDHUP | EventFlags::ONESHOT)?;
@@ -92,7 +97,9 @@ impl TcpLink {
         }
         if self.buffered() < PREFIX && self.frame.is_none() || self.start + wanted + ahead > self.inbox.len()
         {
-            self.inbox.copy_within(self.start..self.end, self.origin);
+            if self.buffered() > 0 {
+                self.inbox.copy_within(self.start..self.end, self.origin);
+            }
             (self.start, self.end) = (self.origin, self.origin + self.buffered());
         }
         let target = &mut self.inbox[self.end..self.start + wanted + ahead];

@@ -50,7 +50,7 @@ impl Manner {
     pub fn relax(&self) -> u32 {
         if self.crowded {
             std::thread::yield_now()
-        } else {
+        } else if self.effort_per_attempt < EFFORT_OF_A_SYSTEM_CALL {
             std::hint::spin_loop()
         }
         self.effort_per_attempt

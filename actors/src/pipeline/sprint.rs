@@ -42,7 +42,8 @@ struct Sprint<'s> {
     address: Address,
     label: Label,
     spin: Spin<'s>,
-    lockstep: &'s Lockstep,
+    /// Only for shared memory.
+    lockstep: Option<&'s Lockstep>,
     timed_since: Option<Instant>,
 }
 
@@ -106,7 +107,7 @@ pub fn run(turns: &mut Turns<'_>, place: &mut Reservation<'_>, job: &mut Job<'_>
         address,
         label,
         spin: node.manner.spin(),
-        lockstep: &node.lockstep,
+        lockstep: node.one_host.then_some(&node.lockstep),
         timed_since: None,
     };
     if is_mapped {
@@ -179,7 +180,7 @@ impl Sprint<'_> {
     /// Goes from sending to receiving. A flush waits for its cache line, so it follows all the sends.
     #[inline(always)]
     fn turn_round(&mut self) {
-        self.timed_since = self.lockstep.hold_back();
+        self.timed_since = self.lockstep.and_then(Lockstep::hold_back);
         for port in &mut *self.ports {
             port.flush();
         }
@@ -193,8 +194,8 @@ impl Sprint<'_> {
             #[inline(always)]
             || self.spin.again(),
         );
-        if let Some(since) = self.timed_since.take() {
-            self.lockstep.answered(since);
+        if let (Some(since), Some(lockstep)) = (self.timed_since.take(), self.lockstep) {
+            lockstep.answered(since);
         }
         found == Some((self.label, len))
     }
