@@ -54,7 +54,8 @@ impl Communicator {
         RecvVec(Receive::new(&self.lane, from.into(), T::TYPE, Fresh(Vec::new()), self.recv_timeout))
     }
 
-    /// The lane's messages from all ranks. It ends when all the other ranks have gone, or this one closes.
+    /// The lane's messages from all ranks. It ends when this rank closes, or knows that all the others
+    /// have gone. In a world above 8 it knows that only of ranks that it has a link to, or that died.
     pub fn messages<T: Element>(&self) -> Messages<'_, T> {
         Messages { comm: self, next: Some(self.recv_vec(None)) }
     }

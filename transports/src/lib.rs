@@ -6,6 +6,7 @@
 mod bell;
 mod link;
 mod loopback;
+mod parting;
 mod reachability;
 mod shm;
 #[cfg(feature = "sim")]

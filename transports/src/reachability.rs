@@ -5,7 +5,7 @@
 
 use std::io;
 use std::net::TcpStream;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::time::Duration;
 
 use rustix::net::sockopt;
@@ -33,10 +33,30 @@ pub fn probe_when_idle(socket: &TcpStream) -> io::Result<()> {
 /// Fails if data or probes have gone unanswered for [`SILENCE`]. The kernel sends no idle probes while
 /// it has data to send, and would retry that for a quarter of an hour.
 pub fn check(socket: &TcpStream) -> io::Result<()> {
+    let info = state_of(socket.as_fd());
+    let is_unanswered = info.tcpi_retransmits > 0 || info.tcpi_probes > 1;
+    if is_unanswered && u128::from(info.tcpi_last_ack_recv) >= SILENCE.as_millis() {
+        return Err(io::ErrorKind::TimedOut.into());
+    }
+    Ok(())
+}
+
+/// Whether a TCP connection that is still up has data that the peer's kernel has not confirmed.
+pub fn has_unacknowledged_data(socket: BorrowedFd<'_>) -> bool {
+    /// The kernel's `TCP_ESTABLISHED` and `TCP_FIN_WAIT1`.
+    const SENDING_STATES: [u8; 2] = [1, 4];
+    let mut bytes: libc::c_int = 0;
+    // SAFETY: on a socket this request writes one `int`.
+    let mut count = || unsafe { libc::ioctl(socket.as_raw_fd(), libc::TIOCOUTQ, &raw mut bytes) };
+    SENDING_STATES.contains(&state_of(socket).tcpi_state) && count() == 0 && bytes > 0
+}
+
+/// All zeroes for anything but a TCP socket.
+fn state_of(socket: BorrowedFd<'_>) -> libc::tcp_info {
+    let mut len = size_of::<libc::tcp_info>() as libc::socklen_t;
     // SAFETY: the struct is plain integers, and the kernel writes at most `len` bytes of it.
-    let info = unsafe {
-        let (mut info, mut len) =
-            (std::mem::zeroed::<libc::tcp_info>(), size_of::<libc::tcp_info>() as libc::socklen_t);
+    unsafe {
+        let mut info = std::mem::zeroed::<libc::tcp_info>();
         libc::getsockopt(
             socket.as_raw_fd(),
             libc::IPPROTO_TCP,
@@ -45,10 +65,5 @@ pub fn check(socket: &TcpStream) -> io::Result<()> {
             &mut len,
         );
         info
-    };
-    let is_unanswered = info.tcpi_retransmits > 0 || info.tcpi_probes > 1;
-    if is_unanswered && u128::from(info.tcpi_last_ack_recv) >= SILENCE.as_millis() {
-        return Err(io::ErrorKind::TimedOut.into());
     }
-    Ok(())
 }

@@ -11,7 +11,7 @@ use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendAncillaryBuffer, SendFlags};
 
 use crate::tls::Records;
-use crate::{Header, Interest, Link, Ringer, TlsStream, Unforked, reachability};
+use crate::{Header, Interest, Link, Ringer, TlsStream, Unforked, parting, reachability};
 
 /// Large enough to hide the system calls, and small enough to be reduced while still in the cache.
 const MAX_PAYLOAD: usize = 512 << 10;
@@ -60,6 +60,7 @@ impl TcpLink {
             let _ = rustix::net::sockopt::set_tcp_congestion(&socket, "reno");
         }
         reachability::probe_when_idle(&socket)?;
+        parting::wait_at_exit();
         let socket = Unforked::new(socket);
         ringer.add(&socket, EventFlags::RDHUP | EventFlags::ONESHOT)?;
         let inbox = vec![0; PREFIX + MAX_PAYLOAD + 2 * READ_AHEAD].into_boxed_slice();

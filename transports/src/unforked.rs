@@ -17,7 +17,7 @@ thread_local! {
     static FORKING: RefCell<Option<MutexGuard<'static, BTreeSet<RawFd>>>> = const { RefCell::new(None) };
 }
 
-fn descriptors() -> MutexGuard<'static, BTreeSet<RawFd>> {
+pub(crate) fn descriptors() -> MutexGuard<'static, BTreeSet<RawFd>> {
     DESCRIPTORS.lock().unwrap_or_else(PoisonError::into_inner)
 }
 

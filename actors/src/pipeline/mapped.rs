@@ -85,10 +85,11 @@ pub fn offers(turns: &mut Turns<'_>, ticket: &Ticket<'_>, kind: Kind) -> Option<
 
 /// Does `elements` of the rank's share.
 ///
+/// # Safety
 /// `ports` are those of all the other ranks. Each must have made its offer in this call, and not have
 /// closed the lane since.
 #[inline]
-pub fn work(
+pub unsafe fn work(
     ports: &mut [Port],
     offers: &Offers,
     buffers: &mut Buffers<'_>,
@@ -173,7 +174,10 @@ impl Mapped {
         let share = share(node, call);
         self.done = share.len.min(start + QUOTA_BYTES / call.dtype.size());
         let ports = &mut turns.first_nic().ports[..node.neighbours.len()];
-        work(ports, &offers, buffers, (&share, call.kind.reduces()), arithmetic, start..self.done)?;
+        // SAFETY: every peer has offered, and its conversation is open.
+        unsafe {
+            work(ports, &offers, buffers, (&share, call.kind.reduces()), arithmetic, start..self.done)
+        }?;
         Ok(if self.done == share.len { Step::Done(true) } else { Step::Moved(QUOTA_BYTES) })
     }
 }

@@ -279,7 +279,17 @@ impl Sprint<'_> {
         }
         let (share, arithmetic) =
             (mapped::share(node, call), Arithmetic { dtype: call.dtype, kernel, factor: 0 });
-        mapped::work(self.ports, &offers, buffers, (&share, call.kind.reduces()), arithmetic, 0..share.len)
-            .ok()
+        // SAFETY: each peer's offer was the last frame taken from it, so none has closed the lane since.
+        unsafe {
+            mapped::work(
+                self.ports,
+                &offers,
+                buffers,
+                (&share, call.kind.reduces()),
+                arithmetic,
+                0..share.len,
+            )
+        }
+        .ok()
     }
 }
