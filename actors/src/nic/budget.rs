@@ -15,6 +15,8 @@ pub struct Budget {
     /// Wrapping totals of the peer's.
     released: u32,
     reported: u32,
+    /// The units of the peer's that conversations hold.
+    held: u32,
     /// The peer found its budget short, and has not been told of a release since.
     peer_is_short: bool,
 }
@@ -22,7 +24,7 @@ pub struct Budget {
 impl Budget {
     pub fn new(bytes: usize) -> Self {
         let capacity = (bytes as u64 / UNIT_BYTES).min(u16::MAX.into()) as u32;
-        Self { capacity, spent: 0, refunded: 0, released: 0, reported: 0, peer_is_short: false }
+        Self { capacity, spent: 0, refunded: 0, released: 0, reported: 0, held: 0, peer_is_short: false }
     }
 
     /// The most that one conversation may take, which leaves room for others.
@@ -54,6 +56,19 @@ impl Budget {
     #[inline]
     pub fn release(&mut self, units: u32) {
         self.released = self.released.wrapping_add(units);
+    }
+
+    /// Counts a charge to a conversation, and returns whether any budget could have paid it.
+    #[inline]
+    pub fn hold(&mut self, charge: u16) -> bool {
+        self.held += u32::from(charge);
+        self.held <= u16::MAX.into()
+    }
+
+    #[inline]
+    pub fn release_held(&mut self, units: u32) {
+        self.held -= units;
+        self.release(units);
     }
 
     #[inline]

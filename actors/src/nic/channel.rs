@@ -234,6 +234,16 @@ impl Channels {
         }
     }
 
+    /// The conversations that neither rank has begun, which exist because the peer has begun a later one.
+    #[cold]
+    pub fn skipped(&self) -> usize {
+        let skipped = |channel: &Channel| {
+            let made_here = (channel.next.wrapping_sub(channel.first) as i32).max(0) as usize;
+            channel.conversations.iter().skip(made_here).filter(|ahead| !ahead.inflow.heard).count()
+        };
+        self.all.iter().map(skipped).sum()
+    }
+
     pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut Channel> {
         self.all.iter_mut()
     }

@@ -136,6 +136,7 @@ impl<D: Destination> Incoming<'_, D> {
         let count = bytes as usize >> self.dtype.size().ilog2();
         if dtype != self.dtype as u64
             || bytes.max(1) != len as u64
+            || bytes as usize & (self.dtype.size() - 1) != 0
             || self.destination.prepare(from, count).is_err()
         {
             return None;
@@ -187,6 +188,10 @@ impl<D: Destination> Incoming<'_, D> {
         if dtype != self.dtype as usize {
             let sent = DataType::ALL.get(dtype).copied().unwrap_or(DataType::U8);
             return Err(Error::MessageType { from: port.peer, sent, wanted: self.dtype });
+        }
+        if bytes & (self.dtype.size() - 1) != 0 {
+            let cause = format!("it sent {bytes} bytes, which is not a whole number of {}", self.dtype);
+            return Err(Error::Failed { rank: port.peer, cause });
         }
         self.destination.prepare(port.peer, bytes >> self.dtype.size().ilog2())?;
         port.channels[seat].holder = Holder::Call;

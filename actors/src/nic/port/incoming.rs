@@ -13,8 +13,10 @@ use crate::nic::channel::Seat;
 use crate::nic::conversation::{Backlog, Holder};
 use crate::nic::frame::{Frame, Kind, Queue};
 
-/// The most calls in one lane that a peer may skip. It bounds what a single frame can allocate.
-const LONGEST_STEP: i32 = 1 << 20;
+/// The most calls that a peer may have skipped on one link. Each costs this rank a conversation.
+const MOST_SKIPPED: usize = 1 << 16;
+/// A step up to this allocates too little to be worth counting what has been skipped.
+const SHORT_STEP: i32 = 64;
 /// Emptied backlogs are kept for reuse, if there are few and they are no larger than a budget.
 const SPARE_BACKLOGS: usize = 2;
 
@@ -152,11 +154,15 @@ impl Port {
                 Head::Unwanted => return Ok(None),
                 Head::Unread => {
                     let Some((header, len)) = link.peek()? else { return Ok(None) };
-                    let frame = Frame::decode(header).filter(|frame| frame.step <= LONGEST_STEP);
-                    let frame = frame.ok_or_else(|| io::Error::other("it sent a malformed frame"))?;
+                    let frame =
+                        Frame::decode(header).ok_or_else(|| io::Error::other("it sent a malformed frame"))?;
+                    if frame.step > SHORT_STEP && self.channels.skipped() + frame.step as usize > MOST_SKIPPED
+                    {
+                        return Err(io::Error::other(format!("it skipped more than {MOST_SKIPPED} calls")));
+                    }
                     self.budget.refund(frame.released);
                     if let Kind::Paid | Kind::Unpaid = frame.kind {
-                        self.admit_data(&frame, len);
+                        self.admit_data(&frame, len)?;
                     } else if !self.read_notice(&frame, len)? {
                         return Ok(None);
                     }
@@ -180,14 +186,15 @@ impl Port {
     }
 
     #[inline]
-    fn admit_data(&mut self, frame: &Frame, len: usize) {
+    fn admit_data(&mut self, frame: &Frame, len: usize) -> io::Result<()> {
         (self.head, self.head_bytes) = (Head::Unwanted, len);
         if len == 0 {
             self.budget.note_peer_is_short();
         }
         let Some(seat) = self.admit(frame) else {
             self.budget.release(frame.charge.into());
-            return self.send_credit_if_due();
+            self.send_credit_if_due();
+            return Ok(());
         };
         let inflow = &mut self.channels[seat].inflow;
         inflow.peers_ticket = frame.ticket;
@@ -195,12 +202,17 @@ impl Port {
         inflow.granted = inflow.granted.max(u64::from(frame.charge) * UNIT_BYTES);
         inflow.needs_grants = frame.kind == Kind::Unpaid;
         inflow.arrived += len as u64;
+        if !self.budget.hold(frame.charge) || inflow.arrived > inflow.granted {
+            self.channels[seat].spoiled = true;
+            return Err(io::Error::other("it sent more than its budget and grants allow"));
+        }
         self.grant(seat);
         if len == 0 {
             self.send_credit_if_due();
         } else {
             self.head = Head::DataFor(seat);
         }
+        Ok(())
     }
 
     /// Finds the conversation of a frame, and checks that the two ranks made the same call.
@@ -248,6 +260,9 @@ impl Port {
             Kind::Death => self.alerts.push(Alert::Death(frame.label[0] as usize)),
             Kind::Close => self.peer_closed_lane(frame, cause()?),
             Kind::Grant | Kind::Destination => self.answered(frame),
+            Kind::Void if frame.channel.queue != Queue::Incoming => {
+                return Err(io::Error::other("it sent a withdrawal of something that is not a message"));
+            }
             kind => {
                 let Some(seat) = self.admit(frame) else {
                     let index = self.channels.open(frame.channel);

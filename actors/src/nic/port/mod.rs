@@ -260,7 +260,7 @@ impl Port {
     fn mark_ended(&mut self, seat: Seat) {
         let conversation = &mut self.channels[seat];
         conversation.holder = Holder::Ended;
-        self.budget.release(std::mem::take(&mut conversation.inflow.charged));
+        self.budget.release_held(std::mem::take(&mut conversation.inflow.charged));
         if conversation.inflow.backlog.is_some() || self.head != Head::Unread {
             self.discard_incoming(seat);
         }
