@@ -94,6 +94,8 @@ pub(super) struct Voter {
     lost: BTreeMap<usize, Option<Fate>>,
     deadline: Duration,
     last_called: Duration,
+    /// When its own ballot stops waiting for reports.
+    closes: Option<Duration>,
     may_lead_at: Duration,
     /// The notes to send, and to whom. That may be this rank.
     pub outbox: VecDeque<(Vec<usize>, Note)>,
@@ -112,6 +114,7 @@ impl Voter {
             lost: BTreeMap::new(),
             deadline,
             last_called: Duration::ZERO,
+            closes: None,
             may_lead_at: Duration::ZERO,
             outbox: VecDeque::new(),
             decision: None,
@@ -138,7 +141,7 @@ impl Voter {
 
     /// Notes that this rank was not running for a while, which is no fault of the others.
     pub fn resume(&mut self, now: Duration) {
-        (self.deadline, self.last_called) = (self.deadline.max(now), now);
+        (self.deadline, self.last_called, self.closes) = (self.deadline.max(now), now, None);
     }
 
     pub fn hear(&mut self, from: usize, note: Note, now: Duration) {
@@ -178,10 +181,14 @@ impl Voter {
         }
         let due = match &self.lead {
             Some(Lead::Calling(reports)) => {
-                let closes = self.deadline.max(self.last_called + GRACE);
                 let is_heard = |rank| reports.contains_key(&rank) || self.is_lost(rank);
-                if now < closes && !(0..self.world).all(is_heard) {
-                    return Ok(closes.min(end));
+                if !(0..self.world).all(is_heard) {
+                    // The last stretch is timed from a moment at which this rank was running.
+                    let stretch = self.deadline.saturating_sub(GRACE);
+                    let due = if now < stretch { stretch } else { *self.closes.get_or_insert(now + GRACE) };
+                    if now < due {
+                        return Ok(due.min(end));
+                    }
                 }
                 self.propose()?;
                 return Ok(end);
@@ -199,7 +206,7 @@ impl Voter {
         let number = self.promised.map_or(0, |ballot| ballot.number + 1);
         let ballot = Ballot { number, leader: self.rank };
         self.promise(ballot, now);
-        self.lead = Some(Lead::Calling(BTreeMap::new()));
+        (self.lead, self.closes) = (Some(Lead::Calling(BTreeMap::new())), None);
         self.send(0..self.world, Note::Call(ballot));
         Ok(end)
     }
@@ -236,17 +243,20 @@ impl Voter {
         Ok(())
     }
 
-    /// The voters, less one end of each link that is lost between two of them.
+    /// The voters, less one end of each link that is lost between two of them. That is the end which the
+    /// other reports lost, since it may have died after its own report. If both do, it is the one that
+    /// has lost more.
     fn choose(&self, reports: &BTreeMap<usize, Report>, voters: &BTreeSet<usize>) -> Survivors {
-        let (mut chosen, mut shunned) = (BTreeMap::new(), BTreeSet::new());
-        for &rank in [self.rank].iter().chain(voters) {
-            let Some(Report { offer, lost, .. }) = reports.get(&rank) else { continue };
-            if !shunned.contains(&rank) && !lost.iter().any(|rank| chosen.contains_key(rank)) {
-                chosen.insert(rank, offer.clone());
-                shunned.extend(lost.iter().copied());
+        let (mut chosen, mut witnesses) = (voters.clone(), Vec::from_iter(reports));
+        witnesses.sort_by_key(|(_, report)| report.lost.len());
+        for (witness, Report { lost, .. }) in witnesses {
+            if lost.contains(&self.rank) {
+                chosen.remove(witness);
+            } else if chosen.contains(witness) {
+                lost.iter().for_each(|rank| _ = chosen.remove(rank));
             }
         }
-        chosen.into_iter().collect()
+        chosen.into_iter().map(|rank| (rank, reports[&rank].offer.clone())).collect()
     }
 
     fn count_acceptance(&mut self, from: usize) {

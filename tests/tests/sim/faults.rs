@@ -161,7 +161,7 @@ async fn work(comm: &Communicator, cases: &[Case<i32>]) -> Result<()> {
 
 /// `outcomes` has `None` for a rank that was killed before it finished.
 fn check(outcomes: &[Option<Result<Survivors>>], struck: &[&Fault]) {
-    let (world, story) = (outcomes.len(), format!("{struck:#?} {outcomes:?}"));
+    let (world, story) = (outcomes.len(), format!("{struck:?} {outcomes:?}"));
     let is_killed = |rank| struck.iter().any(|fault| fault.kind == Kind::Kill && fault.rank == rank);
     let decided = |rank: usize| outcomes[rank].as_ref()?.as_ref().ok();
     let living: Vec<_> = (0..world).filter(|&rank| decided(rank).is_some() && !is_killed(rank)).collect();
