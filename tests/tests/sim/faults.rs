@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use fanfold::{Communicator, Error, Fate, Result, Survivors};
+use fanfold_transports::sim::Layout;
 use fastrand::Rng;
 use futures::future::{join, join_all, try_join};
 use tokio::sync::watch;
@@ -183,8 +184,29 @@ fn check(outcomes: &[Option<Result<Survivors>>], struck: &[&Fault]) {
     }
 }
 
+fn simulate(layout: Layout, cases: &[Case<i32>], faults: &[Fault], aborts: bool) {
+    let size = layout.hosts.len();
+    World::run(layout, async |world| {
+        let run = Run {
+            world,
+            struck: RefCell::default(),
+            fates: RefCell::new(vec![Fate::Unknown; size]),
+            entered: watch::Sender::new(0),
+            drops: (0..size).map(|_| Default::default()).collect(),
+        };
+        let strikes =
+            join(join_all(faults.iter().map(|fault| run.strike(fault))), std::future::pending::<()>());
+        let outcomes = tokio::select! {
+            biased;
+            _ = strikes => unreachable!("it is pending for ever"),
+            outcomes = world.each(async |comm| run.rank(comm, cases, aborts).await) => outcomes,
+        };
+        check(&outcomes, &run.struck.borrow());
+    });
+}
+
 #[test]
-fn no_faults_cause_a_hang_a_wrong_result_or_two_sets_of_survivors() {
+fn random_faults_never_cause_a_hang_a_wrong_result_or_two_sets_of_survivors() {
     for_seeds(0..1000, |random| {
         let size = if random.u8(..10) == 0 { random.usize(9..=20) } else { random.usize(2..=7) };
         let case = |_| {
@@ -196,22 +218,13 @@ fn no_faults_cause_a_hang_a_wrong_result_or_two_sets_of_survivors() {
         let path = if random.bool() { layout.inside } else { layout.between };
         let round_trip = 2 * (path.latency + path.jitter + path.per_message);
         let faults: Vec<_> = (0..random.usize(..=4)).map(|_| Fault::draw(random, size, round_trip)).collect();
-        World::run(layout, async |world| {
-            let run = Run {
-                world,
-                struck: RefCell::default(),
-                fates: RefCell::new(vec![Fate::Unknown; size]),
-                entered: watch::Sender::new(0),
-                drops: (0..size).map(|_| Default::default()).collect(),
-            };
-            let strikes =
-                join(join_all(faults.iter().map(|fault| run.strike(fault))), std::future::pending::<()>());
-            let outcomes = tokio::select! {
-                biased;
-                _ = strikes => unreachable!("it is pending for ever"),
-                outcomes = world.each(async |comm| run.rank(comm, &cases, aborts).await) => outcomes,
-            };
-            check(&outcomes, &run.struck.borrow());
-        });
+        simulate(layout, &cases, &faults, aborts);
     });
+}
+
+#[test]
+fn a_world_of_256_agrees_though_its_first_two_leaders_fail() {
+    let fault = |kind, rank| Fault { kind, rank, peer: rank, entered: 1, delay: Duration::ZERO };
+    let faults = [fault(Kind::Kill, 0), fault(Kind::Stall(10 * AGREEMENT_TIMEOUT), 1)];
+    simulate(Layout::new((0..256).map(|rank| rank / 8).collect()), &[], &faults, false);
 }
