@@ -286,3 +286,24 @@ impl Voter {
         Error::NoMajority { rank, world: self.world }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// This takes too exact an order of deaths and delays for the simulation to draw it.
+    #[test]
+    fn a_late_decision_of_the_dead_does_not_overturn_a_minoritys() {
+        let survivors = |ranks: &[usize]| Survivors::from_iter(ranks.iter().map(|&rank| (rank, Vec::new())));
+        let (ballot, mut voter) = (Ballot { number: 1, leader: 3 }, Voter::new(4, 5, Vec::new(), GRACE));
+        let notes = [
+            (3, Note::Call(ballot)),
+            (3, Note::Propose { ballot, survivors: survivors(&[3, 4]), dead: vec![0, 1, 2] }),
+            (0, Note::Decide(survivors(&[0, 1, 2, 3, 4]))),
+        ];
+        notes.into_iter().for_each(|(from, note)| voter.hear(from, note, Duration::ZERO));
+        assert_eq!(voter.decision, None);
+        voter.hear(3, Note::Decide(survivors(&[3, 4])), Duration::ZERO);
+        assert_eq!(voter.decision, Some(survivors(&[3, 4])));
+    }
+}
