@@ -7,10 +7,10 @@ use std::thread;
 use std::time::Instant;
 
 use fanfold::{Communicator, Error, Result, Steps};
-use fanfold_tests::ranks::{each, world};
+use fanfold_tests::ranks::{Rendezvous, each, world};
 use futures::FutureExt;
 
-use super::grow::{at, reserve, start};
+use super::grow::{at, start};
 use super::*;
 
 /// Polls `call` for as long as `life`, or not at all if that is zero. `None` if it has not resolved.
@@ -74,7 +74,8 @@ fn a_leaked_shrink_still_votes() {
 fn a_dropped_grow_holds_nobody_up() {
     for quitter in [0, 1] {
         with_each_life(|life| {
-            let (_port, address) = reserve();
+            let port = Rendezvous::reserve();
+            let address = port.address();
             let comms = start(&address, 2);
             // It waits on the control thread, and makes no call once it is in.
             let mut newcomer = at(&address).newcomer().connect();
@@ -103,7 +104,8 @@ fn a_dropped_grow_holds_nobody_up() {
 #[test]
 fn a_job_outlives_a_newcomer_that_drops_its_connect() {
     with_each_life(|life| {
-        let (_port, address) = reserve();
+        let port = Rendezvous::reserve();
+        let address = port.address();
         let comm = start(&address, 1).remove(0);
         thread::scope(|scope| {
             let job = scope.spawn(|| {

@@ -1,28 +1,18 @@
 //! Newcomers join a job that is running.
 
-use std::net::Ipv4Addr;
+use std::net::TcpListener;
 use std::thread;
 
 use fanfold::{Builder, Communicator, Error};
 use fanfold_tests::processes::wait_until;
-use fanfold_tests::ranks::{TIMEOUT, each, world};
+use fanfold_tests::ranks::{Rendezvous, TIMEOUT, each, world};
 use fanfold_tests::script::now;
 use futures::executor::block_on;
 use futures::future::{join, try_join_all};
 use rustix::process::Signal;
 use tempfile::TempDir;
-use tokio::net::TcpSocket;
 
 use super::*;
-
-/// A loopback port that only rank 0 will listen on, for as long as the socket lives.
-pub fn reserve() -> (TcpSocket, String) {
-    let socket = TcpSocket::new_v4().unwrap();
-    socket.set_reuseaddr(true).unwrap();
-    socket.bind((Ipv4Addr::LOCALHOST, 0).into()).unwrap();
-    let address = format!("tcp://{}", socket.local_addr().unwrap());
-    (socket, address)
-}
 
 pub fn at(rendezvous: &str) -> Builder {
     Communicator::builder().rendezvous(rendezvous).secret("a secret").timeout(TIMEOUT)
@@ -36,9 +26,9 @@ pub fn start(rendezvous: &str, world: usize) -> Vec<Communicator> {
 #[test]
 fn rank_0_is_replaced_again_and_again() {
     for (transport, by_tcp) in [("shm", false), ("shm", true), ("tcp", false), ("tcp", true)] {
-        let (mut job, (_port, address)) = (Job::new(transport), reserve());
+        let (mut job, port) = (Job::new(transport), Rendezvous::reserve());
         if by_tcp {
-            job.rendezvous = address;
+            job.rendezvous = port.address();
         }
         let again = "names sums:1 shrink grow:1 ".repeat(4);
         job.start(3, |_| (program(), &again));
@@ -107,7 +97,7 @@ fn a_death_ends_the_wait_for_newcomers() {
 
 #[test]
 fn a_grow_that_cannot_succeed_says_why_and_the_job_goes_on() {
-    let (folder, (port, address)) = (TempDir::new().unwrap(), reserve());
+    let (folder, port) = (TempDir::new().unwrap(), Rendezvous::reserve());
     let fails = |comms, count: fn(usize) -> usize, words: &str| {
         each(comms, async |comm: Communicator| {
             let error = comm.with_timeout(Duration::from_secs(2)).grow(count(comm.rank())).await.unwrap_err();
@@ -120,14 +110,15 @@ fn a_grow_that_cannot_succeed_says_why_and_the_job_goes_on() {
     fails(comms.clone(), |rank| rank + 1, "passed different counts");
     fails(comms, |_| usize::MAX, "at most 65536 ranks");
     fails(world(2, "shm"), |_| 1, "no rendezvous");
-    let comms = start(&address, 2);
-    rustix::net::listen(&port, 1).unwrap();
+    let comms = start(&port.address(), 2);
+    let _taken = TcpListener::bind(port.address().trim_start_matches("tcp://")).unwrap();
     fails(comms, |_| 1, "cannot listen for newcomers");
 }
 
 #[test]
 fn a_process_that_cannot_be_taken_in_is_told_why() {
-    let (_port, address) = reserve();
+    let port = Rendezvous::reserve();
+    let address = port.address();
     let comm = start(&address, 1).remove(0);
     let says = |outcome: fanfold::Result<Communicator>, words: &str| {
         assert!(outcome.as_ref().is_err_and(|error| error.to_string().contains(words)), "{outcome:?}");

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::thread;
 
 use fanfold_tests::processes::wait_until;
+use fanfold_tests::ranks::Rendezvous;
 use fastrand::Rng;
 use rustix::process::Signal;
 
@@ -14,8 +15,8 @@ const WORLD: usize = 4;
 #[test]
 fn a_thousand_joins_leave_no_thread_descriptor_or_mapping_behind() {
     for transport in TRANSPORTS {
-        let (mut job, (_port, address)) = (Job::new(transport), grow::reserve());
-        job.rendezvous = address;
+        let (mut job, port) = (Job::new(transport), Rendezvous::reserve());
+        job.rendezvous = port.address();
         job.start(2, |_| (program(), "close churn:1000"));
         (0..2).for_each(|rank| println!("{transport}: {}", job.step(rank, "churn").says("mappings").text));
     }
