@@ -66,7 +66,8 @@ impl Communicator {
 impl Custom {
     /// Runs it in the lane of `comm`, which must be of the world it was composed for.
     ///
-    /// `input` and `output` have the same length, and both hold all the blocks.
+    /// `input` and `output` have the same length, and both hold all the blocks. An average divides
+    /// by the world size, however many ranks a block combines.
     pub fn run<'a, T: Element>(
         &'a self,
         comm: &'a Communicator,
