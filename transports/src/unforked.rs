@@ -38,7 +38,7 @@ extern "C" fn in_child() {
     }
 }
 
-/// See the [module](self).
+/// A descriptor that a forked child does not keep open.
 #[derive(Debug)]
 pub struct Unforked<T: AsFd>(T);
 

@@ -94,7 +94,7 @@ impl BlockCounts {
     }
 }
 
-/// See the [module](self).
+/// A plan, prepared for one node.
 #[derive(Debug)]
 pub struct Program {
     pub(super) cut: Cut,

@@ -44,7 +44,7 @@ impl<'a> Reservation<'a> {
         Self { lane, number: 0, places: 0 }
     }
 
-    /// Takes the next place only to [refuse](Self::refuse) it.
+    /// Takes the next place only to give it up, for a call whose arguments are invalid.
     #[cold]
     pub fn refuse_next(lane: &'a Lane, cause: Error) -> Box<Error> {
         Box::new(Self::new(lane, false).refuse(cause))
