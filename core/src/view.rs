@@ -111,6 +111,20 @@ impl<'a> ViewMut<'a> {
         Self(self.0.skip(offset))
     }
 
+    /// A result of this size would be out of the cache before anybody read it.
+    pub const UNCACHED_BYTES: usize = 24 << 20;
+
+    /// Like [`Self::write`], for part of a result of `total` bytes that is not read again meanwhile.
+    #[inline]
+    pub fn write_part_of(self, total: usize, source: View<'_>) {
+        let target = self.part(0, source.len).as_mut_ptr();
+        if total < Self::UNCACHED_BYTES || target.addr().abs_diff(source.start.addr()) < source.len {
+            return self.write(source);
+        }
+        // SAFETY: both views cover `source.len` bytes, and lie at least that far apart.
+        unsafe { crate::memory::copy_around_cache(source.start, target, source.len) }
+    }
+
     /// Overwrites the first bytes with all of `source`. Panics if that is longer.
     #[inline(always)]
     pub fn write(self, source: View<'_>) {

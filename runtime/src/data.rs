@@ -102,7 +102,7 @@ use Located::{Device, Host};
 data!([] [T], self => (self.len(), Host(self.into())), (self.len(), Host(self.into())));
 data!([const N: usize] [T; N], self => self[..].locate(), self[..].locate_mut());
 data!([] Vec<T>, self => self[..].locate(), self[..].locate_mut());
-data!([] HostBuffer<T>, self => (self.len(), Host(self.borrowed())), (self.len(), Host(self.borrowed_mut())));
+data!([] HostBuffer<T>, self => (self.elements().end, Host(self.borrowed())), (self.elements().end, Host(self.borrowed_mut())));
 data!([] HostRange<'_, T>, self => (self.len(), Host(self.borrowed())));
 data!([] HostRangeMut<'_, T>, self => (self.len(), Host(self.borrowed())), (self.len(), Host(self.borrowed_mut())));
 data!([] DeviceBuffer<T>, self => (self.len(), Device(self.region())), (self.len(), Device(self.region_mut())));

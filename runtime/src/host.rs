@@ -59,7 +59,8 @@ impl<T: Element> HostBuffer<T> {
         Ok(HostRangeMut { elements: within(&self.elements(), range)?, buffer: self })
     }
 
-    fn elements(&self) -> Range<usize> {
+    #[inline]
+    pub(crate) fn elements(&self) -> Range<usize> {
         0..self.storage.len() / size_of::<T>()
     }
 

@@ -45,7 +45,8 @@ impl Placing {
         let len = QUOTA_BYTES.min(message.len() - start);
         // SAFETY: the receiver lent its destination until this message's last frame or its withdrawal,
         // neither of which has been sent, and it leaves the second half alone until it has heard.
-        unsafe { port.peer_heap()?.view(destination + start as u64, len) }.write(message.part(start, len));
+        unsafe { port.peer_heap()?.view(destination + start as u64, len) }
+            .write_part_of(message.len(), message.part(start, len));
         self.bytes += len;
         if start + len < message.len() {
             return Some(len);

@@ -28,8 +28,8 @@ pub type Offers = [[u64; 2]; MAX_OPERANDS];
 #[inline(always)]
 pub fn suits(node: &Node, call: &Description, buffers: &Buffers<'_>) -> bool {
     let in_heap = |side| buffers.heap_offset(side).is_some();
-    (in_heap(Side::Input) || in_heap(Side::Output))
-        && (call.count as usize).saturating_mul(call.dtype.size()) >= LEAST_MAPPED_BYTES
+    (call.count as usize).saturating_mul(call.dtype.size()) >= LEAST_MAPPED_BYTES
+        && (in_heap(Side::Input) || in_heap(Side::Output))
         && node.one_host
         && (2..=MAX_OPERANDS).contains(&node.world)
         && Share::exposes(call.kind, call.root as usize == node.rank).is_some_and(|[input, output]| {
@@ -131,10 +131,11 @@ pub unsafe fn work(
         let targets: ArrayVec<_, MAX_OPERANDS> = share.targets.clone().map(target).collect();
         kernel.reduce(elements.len(), &sources, &targets, Width::Element);
     } else {
+        let total = share.len * size * (ports.len() + 1);
         for target in share.targets.clone() {
             outputs[target]
                 .part(to, len)
-                .write(inputs[share.sources.start].part(from + target * stride, len));
+                .write_part_of(total, inputs[share.sources.start].part(from + target * stride, len));
         }
     }
     Ok(())

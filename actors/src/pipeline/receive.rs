@@ -246,7 +246,7 @@ impl<D: Destination> Incoming<'_, D> {
             let more = match port.channels[seat].inflow.consumed {
                 consumed if consumed == total => return Step::Done(()),
                 _ if moved >= quota => 0,
-                _ if bytes == 0 => port.read_into(seat, (&mut [0u8][..]).into()),
+                _ if bytes == 0 => port.read_into(seat, (&mut [0u8][..]).into(), 0),
                 consumed => self.read_piece(port, seat, consumed as usize, bytes),
             };
             if more == 0 {
@@ -260,7 +260,7 @@ impl<D: Destination> Incoming<'_, D> {
         let middle = halves::middle(bytes);
         if self.loan.is_none() || consumed < middle {
             let end = if self.loan.is_some() { middle } else { bytes };
-            return port.read_into(seat, self.destination.view().part(consumed, end - consumed));
+            return port.read_into(seat, self.destination.view().part(consumed, end - consumed), bytes);
         }
         // If the sender has placed this half, it said so before these frames.
         let len = port.readable(seat).min(bytes - consumed);

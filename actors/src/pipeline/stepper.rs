@@ -181,6 +181,8 @@ impl<'a> Stepper<'a> {
         let (input, output) = buffers.views();
         let views = Views { input, output, scratch: (&mut self.scratch[..]).into() };
         let visit = Visit { program: self.program, layout: &self.layout, dtype, views, chunk };
+        // Other programs pass on what they have received, and want it in the cache.
+        let total = if self.program.is_one_exchange { output.len() } else { 0 };
         while self.done < bytes {
             let more = match *op {
                 _ if *moved >= QUOTA_BYTES => 0,
@@ -192,13 +194,13 @@ impl<'a> Stepper<'a> {
                 }
                 Op::Receive { seat, .. } => {
                     let (port, seat) = ticket.seat(seat);
-                    turns[port].read_into(seat, visit.target(span, runs, self.done))
+                    turns[port].read_into(seat, visit.target(span, runs, self.done), total)
                 }
                 Op::Copy { from, .. } => {
                     let (source, target) =
                         (visit.source(from, self.done), visit.target(span, runs, self.done));
                     let len = source.len().min(target.len());
-                    target.write(source.part(0, len));
+                    target.write_part_of(total, source.part(0, len));
                     len
                 }
                 Op::Scale { from, .. } => {
@@ -221,7 +223,7 @@ impl<'a> Stepper<'a> {
     fn signal(&mut self, turns: &mut Turns<'_>, ticket: &Ticket<'_>, op: &Op, moved: &mut usize) -> bool {
         let receive = |turns: &mut Turns<'_>, seat: usize| {
             let (port, seat) = ticket.seat(seat);
-            turns[port].read_into(seat, (&mut [0u8][..]).into()) == 1
+            turns[port].read_into(seat, (&mut [0u8][..]).into(), 0) == 1
         };
         let is_done = match *op {
             Op::Send { seat, .. } => {

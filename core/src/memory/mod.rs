@@ -11,6 +11,7 @@ mod mapping;
 mod owned;
 
 pub use borrowed::{Borrowed, BorrowedMut, Buffers, Side};
+pub(crate) use cache::copy_around_cache;
 pub use cache::prefetch_to_write;
 pub use heap::{Loan, heap_file};
 pub use mapping::{MappedFile, sealed_file};

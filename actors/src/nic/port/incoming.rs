@@ -57,19 +57,25 @@ impl Port {
         self.count_consumed(seat, bytes);
     }
 
-    /// Moves the conversation's next bytes into `target`, and returns how many.
+    /// Moves the conversation's next bytes into `target`, and returns how many. `total` is as in
+    /// [`ViewMut::write_part_of`], or 0.
     #[inline]
-    pub fn read_into(&mut self, seat: Seat, target: ViewMut<'_>) -> usize {
-        let from_link =
-            self.read(seat, |port| port.link.as_mut().map_or(Ok(0), |link| link.read_into(target)));
-        if let Some(bytes) = from_link {
-            self.count_off_head(bytes);
-            self.count_consumed(seat, bytes);
-            return bytes;
+    pub fn read_into(&mut self, seat: Seat, target: ViewMut<'_>, total: usize) -> usize {
+        if total < ViewMut::UNCACHED_BYTES || self.peer_heap().is_none() {
+            let from_link =
+                self.read(seat, |port| port.link.as_mut().map_or(Ok(0), |link| link.read_into(target)));
+            if let Some(bytes) = from_link {
+                self.count_off_head(bytes);
+                self.count_consumed(seat, bytes);
+                return bytes;
+            }
+            if self.set_aside_len(seat) == 0 {
+                return 0;
+            }
         }
-        let bytes = self.set_aside_len(seat).min(target.len());
+        let bytes = self.readable(seat).min(target.len());
         if bytes > 0 {
-            target.write(self.bytes(seat).part(0, bytes));
+            target.write_part_of(total, self.bytes(seat).part(0, bytes));
             self.consume(seat, bytes);
         }
         bytes
