@@ -87,7 +87,7 @@ fn each_pair_finds_a_family_or_is_told_what_was_tried() {
     let [_rank_0, rank_1, _rank_2] = ranks.try_into().ok().unwrap();
     let (status, output) = rank_1.finish();
     let tried =
-        output.contains("rank 1 could not connect to it: [fd01::6]:") && output.contains("unreachable");
+        output.contains("rank 2 cannot be reached from rank 1 ([fd01::6]:") && output.contains("unreachable");
     assert!(!status.success() && tried, "{output}");
 }
 

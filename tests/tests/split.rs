@@ -91,3 +91,44 @@ fn a_split_against_another_collective_is_a_mismatch() {
         assert!(matches!(error, Error::Mismatch { .. }) && error.to_string().contains("split"), "{error}");
     });
 }
+
+/// Polls `future` so many times, a moment apart, and leaks it. Returns whether it finished first.
+fn leak_after(polls: usize, future: impl Future) -> bool {
+    let (mut future, mut cx) = (Box::pin(future), std::task::Context::from_waker(std::task::Waker::noop()));
+    for _ in 0..polls {
+        if future.as_mut().poll(&mut cx).is_ready() {
+            return true;
+        }
+        std::thread::sleep(std::time::Duration::from_millis(20));
+    }
+    std::mem::forget(future);
+    false
+}
+
+#[test]
+fn a_leaked_split_or_shrink_hangs_nobody() {
+    type Call = fn(&fanfold::Communicator) -> fanfold::Steps<'_, fanfold::Communicator>;
+    let calls: [Call; 2] = [|comm| comm.split(0, 0), |comm| comm.shrink()];
+    for call in calls {
+        for polls in 0.. {
+            let comms = fanfold_tests::ranks::world(3, "shm");
+            let hurried = |rank: usize| comms[rank].with_timeout(std::time::Duration::from_millis(300));
+            let has_finished = std::thread::scope(|scope| {
+                let others = [0, 1].map(|rank| scope.spawn(move || call(&hurried(rank)).wait().map(drop)));
+                let has_finished = leak_after(polls, call(&comms[2]));
+                for outcome in others.map(|other| other.join().unwrap()) {
+                    let error = outcome.err().map(|error| error.to_string());
+                    assert!(
+                        error.as_ref().is_none_or(|error| error.contains("rank ")),
+                        "{polls} polls: {error:?}"
+                    );
+                }
+                has_finished
+            });
+            if has_finished {
+                break;
+            }
+            assert!(polls < 200, "the call never finished");
+        }
+    }
+}
