@@ -5,4 +5,6 @@ mod clock;
 pub mod control;
 pub mod gpu;
 mod nic;
+pub mod observe;
 pub mod pipeline;
+pub mod storage;

@@ -10,7 +10,7 @@ mod view;
 
 pub use description::{Collective, Description};
 pub use element::{DataType, Element, F8E4M3, F8E5M2, ReduceOp, Width, bf16, f16};
-pub use error::{Error, Result};
+pub use error::{Error, Result, RpcError, WindowError};
 pub use view::{View, ViewMut};
 
 /// The largest world. Clusters have far fewer ranks, and the roster of this many fits in memory.

@@ -24,22 +24,30 @@ mod host;
 mod join;
 mod membership;
 mod messages;
+mod observe;
+mod peer;
 mod range;
+pub mod rpc;
 mod split;
+pub mod storage;
+mod window;
 mod wiring;
 
 pub use fanfold_core::{
-    Collective, DataType, Description, Element, Error, F8E4M3, F8E5M2, ReduceOp, Result, bf16, f16,
-    with_element,
+    Collective, DataType, Description, Element, Error, F8E4M3, F8E5M2, ReduceOp, Result, RpcError,
+    WindowError, bf16, f16, with_element,
 };
 
 pub use self::collectives::custom;
 pub use self::communicator::Communicator;
 pub use self::data::{Data, DataMut};
-pub use self::device::{DeviceBuffer, DeviceRange, DeviceRangeMut, Gpu};
+pub use self::device::*;
 pub use self::futures::{Exchange, Reduction, Steps};
 pub use self::host::{HostBuffer, HostRange, HostRangeMut};
 pub use self::join::{Builder, Encryption};
 #[doc(hidden)]
 pub use self::membership::{Fate, Survivors};
 pub use self::messages::{Message, Messages, Recv, RecvAny, RecvVec, Transmit};
+pub use self::observe::*;
+pub use self::peer::*;
+pub use self::window::*;

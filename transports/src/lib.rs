@@ -7,6 +7,7 @@ mod bell;
 mod link;
 mod loopback;
 mod parting;
+pub mod rdma;
 mod reachability;
 mod shm;
 #[cfg(feature = "sim")]

@@ -71,6 +71,12 @@ pub enum Realm {
     Numbered,
     /// A lane that lasts for one call.
     Private,
+    /// A lane that carries remote calls.
+    Rpc,
+    /// A lane that carries accesses to windows.
+    Window,
+    /// A lane on which ranks tell each other what they are doing.
+    Inquiry,
 }
 
 /// The three queues that a lane has on a link.
@@ -168,7 +174,9 @@ impl Frame {
         let (&[tags, order, number, first, second], (charge, released)) = (header, Self::accounts(header));
         let queue =
             [Queue::Collectives, Queue::Outgoing, Queue::Incoming].get(tags as usize >> 8 & 15)?.at_peer();
-        let realm = *[Realm::Main, Realm::Numbered, Realm::Private].get(tags as usize >> 12 & 15)?;
+        let realm =
+            *[Realm::Main, Realm::Numbered, Realm::Private, Realm::Rpc, Realm::Window, Realm::Inquiry]
+                .get(tags as usize >> 12 & 15)?;
         Some(Self {
             kind: *Kind::ALL.get(tags as usize & 255)?,
             channel: ChannelId { lane: LaneId { realm, number }, queue },

@@ -14,6 +14,7 @@ mod manner;
 mod mapped;
 mod node;
 mod program;
+pub mod reach;
 mod receive;
 mod reservation;
 mod run;

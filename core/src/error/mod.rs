@@ -1,10 +1,15 @@
 //! The one error type.
 
+mod rpc;
+mod window;
+
 use std::fmt::Display;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+pub use self::rpc::RpcError;
+pub use self::window::WindowError;
 use crate::{DataType, Description, ReduceOp};
 
 /// The result of anything in Fanfold that can fail.
@@ -176,6 +181,30 @@ pub enum Error {
     /// A GPU or its driver failed, or is missing.
     #[error("GPU {ordinal}: {problem}")]
     Gpu { ordinal: usize, problem: String },
+
+    /// A service could not be reached.
+    #[error("could not connect to {address}: {problem}")]
+    Connect { address: String, problem: String },
+
+    /// The other end of a connection between two endpoints has gone.
+    #[error("{peer} is gone ({cause}): connect again once it is back")]
+    Disconnected { peer: String, cause: String },
+
+    /// A remote call failed. Other calls go on.
+    #[error("the call of `{method}` on {peer} failed: {cause}")]
+    Rpc { method: String, peer: String, cause: RpcError },
+
+    /// A window refused an access, or a grant.
+    #[error(transparent)]
+    Window(#[from] WindowError),
+
+    /// A file could not be read or written, or is not what it should be.
+    #[error("{path}: {problem}")]
+    File { path: String, problem: String },
+
+    /// A tensor is missing from its file, or is not what it should be.
+    #[error("{path}: tensor {tensor:?} {problem}")]
+    Tensor { path: String, tensor: String, problem: String },
 
     /// The call is valid, but there is no path that can carry it.
     #[error("{problem}")]

@@ -1,0 +1,1 @@
+//! Spans, metrics, the trace and the flight recorder.

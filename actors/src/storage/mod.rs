@@ -1,0 +1,1 @@
+//! The actor that reads and writes files.

@@ -1,0 +1,1 @@
+//! Reading and writing files from device memory, through cuFile.

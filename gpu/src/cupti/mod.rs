@@ -1,0 +1,1 @@
+//! What a GPU did and when, through CUPTI, and ranges for Nsight.

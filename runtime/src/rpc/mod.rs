@@ -1,0 +1,1 @@
+//! Typed calls between peers and between ranks.

@@ -1,0 +1,1 @@
+//! Files, and the tensors in them.

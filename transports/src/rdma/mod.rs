@@ -1,0 +1,1 @@
+//! Links over InfiniBand and RoCE v2.
