@@ -107,6 +107,8 @@ pub struct Inflow {
     /// That destination, if its receive was cancelled.
     pub loan: Option<Loan>,
     pub backlog: Option<Box<Backlog>>,
+    /// The payloads of the peer's notes, one after the other.
+    pub notes: Option<Box<Backlog>>,
 }
 
 impl Conversation {

@@ -36,10 +36,12 @@ pub enum Kind {
     Destination,
     /// The second half of the message is at that destination already. Its frames follow all the same.
     Placed,
+    /// A note about the sender's device memory. A call on host memory never reads it.
+    Note,
 }
 
 impl Kind {
-    const ALL: [Self; 15] = {
+    const ALL: [Self; 16] = {
         use Kind::*;
         [
             Paid,
@@ -57,6 +59,7 @@ impl Kind {
             Death,
             Destination,
             Placed,
+            Note,
         ]
     };
 }

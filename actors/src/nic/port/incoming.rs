@@ -19,6 +19,8 @@ const MOST_SKIPPED: usize = 1 << 16;
 const SHORT_STEP: i32 = 64;
 /// Emptied backlogs are kept for reuse, if there are few and they are no larger than a budget.
 const SPARE_BACKLOGS: usize = 2;
+/// A call has a few notes in flight for each of its stages, and each is some hundred bytes.
+const MOST_NOTE_BYTES: usize = 1 << 20;
 
 impl Port {
     /// How many of the conversation's next bytes [`Self::bytes`] would show.
@@ -286,6 +288,14 @@ impl Port {
                         (conversation.fault, conversation.spoiled) = (Some(Arc::new(cause()?)), true)
                     }
                     Kind::Placed => conversation.inflow.placed = true,
+                    Kind::Note => {
+                        conversation.inflow.peers_ticket = frame.ticket;
+                        let notes = conversation.inflow.notes.get_or_insert_default();
+                        if notes.unread().len() + len > MOST_NOTE_BYTES {
+                            return Err(io::Error::other("it sent more notes than a call needs"));
+                        }
+                        notes.push(payload[..].into());
+                    }
                     Kind::Void => self.voided(seat),
                     Kind::HostOffer | Kind::DeviceOffer => {
                         conversation.inflow.offer =
