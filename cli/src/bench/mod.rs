@@ -4,6 +4,7 @@ mod buffers;
 mod operation;
 mod options;
 mod pin;
+mod plot;
 mod rank;
 mod report;
 mod values;

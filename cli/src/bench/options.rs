@@ -1,5 +1,7 @@
 //! What `fanfold bench` is asked to time.
 
+use std::path::{Path, PathBuf};
+
 use anyhow::{Result, ensure};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Args, ValueEnum};
@@ -45,12 +47,17 @@ pub struct Options {
     /// Print only rows of OP,RANKS,BYTES,MEDIAN_MICROSECONDS
     #[arg(long)]
     pub csv: bool,
+
+    /// Also draw latency and bandwidth against size
+    #[arg(long, value_name = "FILE.svg", value_parser = parse_plot)]
+    pub plot: Option<PathBuf>,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
 pub enum Transport {
     Shm,
     Tcp,
+    Rdma,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
@@ -71,6 +78,8 @@ pub fn name_of(choice: impl ValueEnum) -> String {
 impl Options {
     /// The sizes to time, each a whole number of elements.
     pub fn sizes(&self) -> Result<Vec<usize>> {
+        let has_sizes = self.operation != Operation::Barrier && self.sizes.iter().all(|&bytes| bytes > 0);
+        ensure!(self.plot.is_none() || has_sizes, "a plot is drawn against size, so it needs sizes above 0");
         if self.operation == Operation::Barrier {
             ensure!(self.sizes.iter().all(|&bytes| bytes == 0), "a barrier carries no data: give no size");
             return Ok(vec![0]);
@@ -94,6 +103,18 @@ fn dtype_parser() -> impl TypedValueParser<Value = DataType> {
             .find(|dtype| dtype.name().eq_ignore_ascii_case(&name))
             .ok_or("no such type")
     })
+}
+
+/// Catches a slip before the timing, and keeps a picture from replacing some other kind of file.
+fn parse_plot(text: &str) -> Result<PathBuf, String> {
+    let path = Path::new(text);
+    if !path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("svg")) {
+        return Err("give a name that ends in .svg".into());
+    }
+    match path.parent().filter(|folder| !folder.as_os_str().is_empty() && !folder.is_dir()) {
+        Some(folder) => Err(format!("there is no folder {}", folder.display())),
+        None => Ok(path.into()),
+    }
 }
 
 /// MB means MiB, as in nccl-tests: nobody wants a million bytes from a benchmark of buffers.

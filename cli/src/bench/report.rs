@@ -7,12 +7,16 @@ use indicatif::{BinaryBytes, ProgressBar, ProgressFinish, ProgressStyle};
 
 use super::buffers::Allocator;
 use super::options::{Options, name_of};
+use super::plot;
 
 pub struct Report<'a> {
     options: &'a Options,
     world: usize,
     /// What is still to be printed before the first row.
     heading: String,
+    title: String,
+    /// The bytes and seconds of each row so far.
+    figures: Vec<(usize, f64)>,
     /// Drawn only between sizes: a ticking thread would take time from a pinned rank.
     progress: ProgressBar,
 }
@@ -22,7 +26,8 @@ impl<'a> Report<'a> {
         let style =
             ProgressStyle::with_template("{bar:24} {pos}/{len}  timing {msg}").expect("a valid template");
         let progress = ProgressBar::new(sizes as u64).with_style(style).with_finish(ProgressFinish::AndClear);
-        Self { options, world, heading: heading(options, world, allocator), progress }
+        let title = title(options, world, allocator);
+        Self { options, world, heading: heading(&title), title, figures: Vec::new(), progress }
     }
 
     pub fn begin(&self, bytes: usize) {
@@ -43,14 +48,20 @@ impl<'a> Report<'a> {
             format!("{heading}{bytes:>13} {count:>13} {micros:>13.3} {algorithm:>13.3} {bus:>13.3}\n")
         };
         self.progress.inc(1);
-        match self.progress.suspend(|| io::stdout().write_all(text.as_bytes())) {
-            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(false),
-            written => written.map(|()| true).context("could not write the results"),
+        let has_reader = match self.progress.suspend(|| io::stdout().write_all(text.as_bytes())) {
+            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => false,
+            written => written.map(|()| true).context("could not write the results")?,
+        };
+        self.figures.push((bytes, seconds));
+        let is_last = !has_reader || self.progress.length() == Some(self.progress.position());
+        if let Some(path) = self.options.plot.as_ref().filter(|_| is_last) {
+            plot::draw(path, &self.title, &self.figures)?;
         }
+        Ok(has_reader)
     }
 }
 
-fn heading(options: &Options, world: usize, allocator: &Allocator) -> String {
+fn title(options: &Options, world: usize, allocator: &Allocator) -> String {
     let (operation, dtype) = (name_of(options.operation), options.dtype);
     let memory = match allocator {
         Allocator::Device(gpu) => format!("device ({})", gpu.name()),
@@ -58,13 +69,17 @@ fn heading(options: &Options, world: usize, allocator: &Allocator) -> String {
     };
     let transport = options.transport.map_or("automatic".into(), name_of);
     let ending = if options.wait { ".wait()" } else { ".await" };
+    format!("{operation}{ending}  ranks: {world}  dtype: {dtype}  memory: {memory}  transport: {transport}")
+}
+
+fn heading(title: &str) -> String {
     let warning = if cfg!(debug_assertions) {
         "# This is a debug build: build with --release for real times.\n"
     } else {
         ""
     };
     format!(
-        "# {operation}{ending}  ranks: {world}  dtype: {dtype}  memory: {memory}  transport: {transport}\n\
+        "# {title}\n\
          # Each result is checked. Times are the slowest rank's, in the median batch.\n\
          {warning}#{:>12} {:>13} {:>13} {:>13} {:>13}\n",
         "size (B)", "count", "time (us)", "algbw (GB/s)", "busbw (GB/s)"

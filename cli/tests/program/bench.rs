@@ -153,3 +153,26 @@ fn device_memory_is_timed_on_threads() {
         assert_rows(&run, &[&format!("{operation},3,8"), &format!("{operation},3,1048576")]);
     }
 }
+
+#[test]
+fn a_plot_has_a_point_for_each_size_in_each_panel() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("a <plot>.SVG");
+    for sizes in [&["4"][..], &["64k", "12", "1000"]] {
+        let run = finish(fanfold(&["bench", "broadcast", "--csv", "--plot"]).arg(&path).args(sizes));
+        assert_eq!((run.status, run.lines().len()), (Some(0), sizes.len()), "{run:?}");
+        let svg = fs::read_to_string(&path).unwrap();
+        assert_eq!(svg.matches("<circle").count(), 2 * sizes.len());
+        assert!(
+            svg.contains("broadcast.await") && svg.contains("time (µs)") && svg.contains("GB/s"),
+            "{svg}"
+        );
+    }
+}
+
+#[test]
+fn a_plot_that_cannot_be_drawn_is_refused_before_the_timing() {
+    bench("all_reduce --plot results.csv").assert_fails(2, "ends in .svg");
+    bench("all_reduce --plot /no/such/plot.svg").assert_fails(2, "there is no folder /no/such");
+    bench("barrier --plot plot.svg").assert_fails(1, "sizes above 0");
+}
