@@ -1,10 +1,14 @@
 //! What the programs in the `examples` folder share.
 
+mod roles;
+
 use std::io::{self, Write};
 use std::process::ExitCode;
 
 use anyhow::Result;
 use fanfold_cli::Job;
+
+pub use self::roles::{Process, Scheduler, role};
 
 /// Runs `rank_main` if a launcher started this process, and otherwise starts `world` copies of the
 /// program that do. A program that is always started by a launcher needs only `#[tokio::main]`.

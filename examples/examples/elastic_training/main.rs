@@ -7,11 +7,12 @@
 mod model;
 mod supervisor;
 
+use std::process;
 use std::time::Duration;
-use std::{env, process};
 
 use anyhow::{Result, ensure};
 use fanfold::{Communicator, Error, ReduceOp};
+use serde::{Deserialize, Serialize};
 
 use self::model::Model;
 
@@ -24,17 +25,23 @@ const EPOCH: u64 = 100;
 /// How long training pauses for one.
 const PATIENCE: Duration = Duration::from_secs(20);
 
-/// What the supervisor tells a process to be: `first`, `crashing` or `newcomer`.
-const ROLE: &str = "ELASTIC_ROLE";
+#[derive(PartialEq, Serialize, Deserialize)]
+enum Role {
+    Rank(usize),
+    Newcomer,
+}
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<()> {
-    let Ok(role) = env::var(ROLE) else { return supervisor::run() };
-    let builder = Communicator::builder();
-    let mut comm = if role == "newcomer" { builder.newcomer() } else { builder }.connect().await?;
+    let Some(role) = fanfold_examples::role()? else { return supervisor::run() };
+    let builder = match role {
+        Role::Rank(rank) => Communicator::builder().rank(rank).world_size(WORLD),
+        Role::Newcomer => Communicator::builder().newcomer(),
+    };
+    let mut comm = builder.connect().await?;
     let mut model = Model::new();
     loop {
-        comm = match train(&comm, &mut model, role == "crashing").await {
+        comm = match train(&comm, &mut model, role == Role::Rank(0)).await {
             Ok(Some(grown)) => grown,
             Ok(None) => return finish(&comm, &model).await,
             Err(cause) => {
