@@ -1,1 +1,0 @@
-//! How a node gets at a peer's memory without the peer's help.
