@@ -1,5 +1,7 @@
 //! Helpers that the tests share.
 
+#[cfg(doctest)]
+mod book;
 pub mod driver;
 pub mod held;
 pub mod hosts;
