@@ -51,6 +51,14 @@ pub(crate) struct Opened {
     pub taken: oneshot::Sender<()>,
 }
 
+/// What the node's windows must see to, although no call waits for it.
+pub(crate) enum Knock {
+    /// The peer has begun an access in this lane.
+    Access { peer: usize, lane: LaneId },
+    /// The peer's port is out of use.
+    Gone { peer: usize, cause: Error },
+}
+
 pub(crate) struct Nic {
     name: &'static str,
     rank: usize,
@@ -63,6 +71,7 @@ pub(crate) struct Nic {
     pub receivers: Receivers,
     /// Where to report the deaths that the links show or tell of.
     obituaries: mpsc::UnboundedSender<usize>,
+    pub knocks: Option<mpsc::UnboundedSender<Knock>>,
     /// The ranks that have died, in a world so large that not every rank sees it for itself.
     /// Only the node's first NIC keeps them.
     pub deaths: Vec<usize>,
@@ -136,8 +145,16 @@ impl Nic {
 
     fn pass_on_alerts(&mut self, index: usize) {
         let port = &mut self.ports[index];
+        let (peer, knock) =
+            (port.peer, |knock| self.knocks.as_ref().map(|knocks| knocks.send(knock).is_ok()));
+        if let Some(cause) =
+            port.gone().filter(|_| port.alerts.iter().any(|alert| matches!(alert, Alert::Everyone)))
+        {
+            knock(Knock::Gone { peer, cause: cause.clone() });
+        }
         for alert in port.alerts.drain(..) {
             match alert {
+                Alert::Access(lane) => _ = knock(Knock::Access { peer, lane }),
                 Alert::Death(rank) => _ = self.obituaries.send(rank),
                 _ if !self.sleepers.any_asleep() => {}
                 Alert::Sleeper(id) => self.sleepers.wake(id),
@@ -154,12 +171,17 @@ impl Nic {
     /// Puts a call to sleep, and empties and arms every link, so that no peer waits for this rank to
     /// read. The call must look once more afterwards.
     pub fn sleep(&mut self, id: SleeperId, waker: &Waker, alarm: Option<Instant>) {
+        self.arm_all();
+        if self.sleepers.sleep(id, waker, alarm) {
+            self.nudge.notify_one();
+        }
+    }
+
+    /// Empties and arms every link that is not served, as a new sleeper or vigil needs.
+    pub fn arm_all(&mut self) {
         self.arm_all_but(|nic, index| nic.ports[index].is_served());
         if !self.unarmed.is_empty() {
             self.tick_soon();
-        }
-        if self.sleepers.sleep(id, waker, alarm) {
-            self.nudge.notify_one();
         }
     }
 

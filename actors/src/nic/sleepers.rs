@@ -16,6 +16,8 @@ pub type Woken = SmallVec<[Waker; 4]>;
 pub struct Sleepers {
     all: Slab<Option<(Waker, Option<Instant>)>>,
     asleep: usize,
+    /// How many wait for frames that are for no call. Each counts as a sleeper that never rises.
+    pub vigils: usize,
     /// No sleeper's alarm is before this.
     earliest: Option<Instant>,
     pub woken: Woken,
@@ -61,7 +63,7 @@ impl Sleepers {
     }
 
     pub fn any_asleep(&self) -> bool {
-        self.asleep > 0
+        self.asleep + self.vigils > 0
     }
 
     /// Wakes those whose alarm has passed, and returns when to look again.

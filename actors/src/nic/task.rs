@@ -44,6 +44,7 @@ impl Nic {
             sleepers: Default::default(),
             receivers: Default::default(),
             obituaries,
+            knocks: None,
             deaths: Vec::new(),
             next_check: can_be_cut.then(|| clock.now()),
             ticking: false,

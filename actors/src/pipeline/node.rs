@@ -148,6 +148,7 @@ impl Node {
         node.neighbours = neighbours(rank, world).map(|peer| node.port(&mut node.turns(), peer)).collect();
         let node = Arc::new(node);
         node.runtime.spawn(upkeep::run(Arc::downgrade(&node), reported));
+        super::reach::start(&node);
         Ok((node, wiring, requested))
     }
 

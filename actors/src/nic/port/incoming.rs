@@ -11,7 +11,7 @@ use super::{Alert, Head, Port};
 use crate::nic::budget::UNIT_BYTES;
 use crate::nic::channel::Seat;
 use crate::nic::conversation::{Backlog, Holder};
-use crate::nic::frame::{Frame, Kind, Queue};
+use crate::nic::frame::{Frame, Kind, Queue, Realm};
 
 /// The most calls that a peer may have skipped on one link. Each costs this rank a conversation.
 const MOST_SKIPPED: usize = 1 << 16;
@@ -238,6 +238,9 @@ impl Port {
             self.alerts.push(Alert::Receiver(frame.channel.lane));
         }
         if !std::mem::replace(&mut conversation.inflow.heard, true) {
+            if frame.channel.lane.realm == Realm::Window && conversation.holder == Holder::Nobody {
+                self.alerts.push(Alert::Access(frame.channel.lane));
+            }
             if conversation.holder == Holder::Refusal {
                 self.end(seat);
                 return None;

@@ -31,6 +31,8 @@ pub enum Alert {
     /// Whoever is next to receive a message from this peer in the lane.
     Receiver(LaneId),
     Everyone,
+    /// The node's windows, because the peer has begun an access in this lane.
+    Access(LaneId),
     /// The node, because this rank has died.
     Death(usize),
 }
