@@ -7,14 +7,17 @@
 use std::any::Any;
 use std::ops::{Deref, DerefMut};
 use std::panic::AssertUnwindSafe;
+use std::pin::pin;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 
 use fanfold_core::Error;
 use futures::FutureExt;
 use parking_lot::{Mutex, MutexGuard};
 use tokio::runtime::Handle;
 use tokio::sync::mpsc;
+
+use crate::observe::{Activity, Span, Tape};
 
 /// Mail is rare or one item per call in flight, so senders seldom wait for room.
 const MAILBOX_MESSAGES: usize = 256;
@@ -27,6 +30,11 @@ pub trait Behaviour: Send + 'static {
     /// The actor's name in errors.
     fn name(&self) -> String;
 
+    /// Its name in spans, and that of its track in a trace.
+    fn title(&self) -> &'static str {
+        "actor"
+    }
+
     /// Fails the calls that depend on this actor, because a turn or its task panicked.
     fn fail(&mut self, cause: Error);
 }
@@ -36,6 +44,7 @@ pub struct Actor<B: Behaviour> {
     state: Mutex<B>,
     queueing: AtomicUsize,
     mailbox: mpsc::Sender<B::Message>,
+    tape: Arc<OnceLock<Option<Arc<Tape>>>>,
 }
 
 /// Sole access to an actor's state. It is never held across an `await`.
@@ -52,15 +61,26 @@ impl<B: Behaviour> Actor<B> {
         F: Future<Output = ()> + Send + 'static,
     {
         let (mailbox, mail) = mpsc::channel(MAILBOX_MESSAGES);
-        let actor = Arc::new(Self { state: Mutex::new(state), queueing: AtomicUsize::new(0), mailbox });
+        let (title, tape) = (state.title(), Arc::new(OnceLock::new()));
+        let (state, queueing) = (Mutex::new(state), AtomicUsize::new(0));
+        let actor = Arc::new(Self { state, queueing, mailbox, tape: tape.clone() });
         let supervised = Arc::downgrade(&actor);
         let task = AssertUnwindSafe(task(Arc::downgrade(&actor), mail)).catch_unwind();
         runtime.spawn(async move {
+            let mut task = pin!(task);
+            let task = std::future::poll_fn(|cx| {
+                Span::begin(|| Activity::actor(title).on_tape(&tape)).within(|| task.as_mut().poll(cx))
+            });
             if let (Err(panic), Some(actor)) = (task.await, supervised.upgrade()) {
                 fail(&mut *actor.turn(), panic_message(&*panic));
             }
         });
         actor
+    }
+
+    /// Sends the spans of its task to `tape`. With `None` it has no spans.
+    pub(crate) fn record_on(&self, tape: Option<Arc<Tape>>) {
+        let _ = self.tape.set(tape);
     }
 
     /// Takes a turn, after the one in progress. Turns are short: see [`Self::is_wanted`].

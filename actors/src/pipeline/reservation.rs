@@ -10,7 +10,8 @@ use fanfold_core::{Error, Result};
 use super::lane::Lane;
 use super::ticket::Ticket;
 use super::turns::Turns;
-use crate::nic::Queue;
+use crate::nic::{Label, Queue};
+use crate::observe::Subject;
 
 /// What the handles of one lane share.
 #[derive(Debug, Default)]
@@ -54,6 +55,12 @@ impl<'a> Reservation<'a> {
     #[inline(always)]
     pub(super) fn is_next(&self) -> bool {
         self.places == 1 && self.number == self.lane.order.seated.load(Ordering::Relaxed)
+    }
+
+    /// The call, as the flight recorder knows it. Its number is that of its last place.
+    #[inline(always)]
+    pub(super) fn subject(&self, label: Label) -> Subject {
+        Subject::collective(self.lane.id, label, self.number + u64::from(self.places) - 1)
     }
 
     /// Uses up a place that [is next](Self::is_next), for a call that has finished without tickets.

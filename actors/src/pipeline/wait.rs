@@ -13,6 +13,7 @@ use super::node::Node;
 use super::turns::{NICS, PortId, Turns};
 use crate::clock::Clock;
 use crate::nic::{Seat, SleeperId};
+use crate::observe::Subject;
 
 /// The longest that a poll keeps its thread and the NIC actors from other calls.
 const SLICE: Duration = Duration::from_micros(30);
@@ -45,6 +46,11 @@ pub trait Work {
 
     /// The conversations that the call is in.
     fn seats(&self) -> impl Iterator<Item = (PortId, Seat)>;
+
+    /// The call as the flight recorder is to know it, if it is one of the application's.
+    fn subject(&self, _: &Turns<'_>) -> Option<Subject> {
+        None
+    }
 
     /// Called before each `Pending`. A call that has been `stuck` for a while clears what blocks it, or
     /// fails if it cannot finish.
