@@ -5,6 +5,7 @@
 //! owns its progress and its memory; the actors own the links and whatever has been set aside.
 
 mod call;
+mod desk;
 mod device;
 mod halves;
 mod lane;
@@ -27,6 +28,7 @@ mod upkeep;
 mod wait;
 
 pub use self::call::{Call, Job, Memory, Recipe};
+pub use self::desk::*;
 pub use self::device::DeviceBuffers;
 pub use self::lane::Lane;
 pub use self::layout::{Blocks, Shape};

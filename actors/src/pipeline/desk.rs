@@ -1,0 +1,1 @@
+//! Where the letters of remote calls are sent and awaited.
