@@ -37,5 +37,6 @@ pub use self::program::Program;
 pub use self::receive::{Destination, Receive};
 pub use self::reservation::Reservation;
 pub use self::send::Transmit;
+pub(crate) use self::turns::{PortId, Turns};
 pub use crate::clock::Clock;
 pub use crate::nic::{LaneId, Realm};

@@ -13,6 +13,7 @@ use super::stepper::QUOTA_BYTES;
 use super::turns::{NICS, PortId, Turns};
 use super::wait::{Step, Wait, Work};
 use crate::nic::{Address, Holder, Kind, Port, Queue, Seat, SleeperId};
+use crate::observe::{self, Activity, STAMP_SHIFT, Span, Subject};
 
 /// Where a message goes.
 pub trait Destination: Unpin {
@@ -39,6 +40,7 @@ pub trait Destination: Unpin {
 pub struct Receive<'a, D: Destination> {
     wait: Wait,
     work: Incoming<'a, D>,
+    span: Span,
 }
 
 struct Incoming<'a, D> {
@@ -53,6 +55,8 @@ struct Incoming<'a, D> {
     loan: Option<Loan>,
     /// How many peers had died when it was first polled, not counting those never reported.
     known_deaths: Option<usize>,
+    /// That of the send whose message it took.
+    stamp: u64,
 }
 
 #[derive(Clone, Copy)]
@@ -81,13 +85,23 @@ impl<'a, D: Destination> Receive<'a, D> {
             claim: None,
             loan: None,
             known_deaths: None,
+            stamp: 0,
         };
-        Self { wait: Wait::new(timeout), work }
+        Self { wait: Wait::new(timeout), work, span: Span::default() }
     }
 
     #[inline(never)]
     fn go_on(&mut self, cx: &mut Context<'_>) -> Poll<Result<(usize, usize)>> {
-        self.wait.poll(&self.work.lane.node, &mut self.work, cx)
+        let Self { wait, work, span } = self;
+        let lane = work.lane;
+        if wait.is_fresh() {
+            *span = Span::begin(|| Activity::message("recv", &lane.node, lane.id).peer(work.from));
+        }
+        let polled = span.within(|| wait.poll(&lane.node, work, cx));
+        if let Poll::Ready(Ok((from, count))) = polled {
+            span.learn(Some(from), count * work.dtype.size(), work.stamp);
+        }
+        span.poll(|| polled)
     }
 
     /// Where the message went.
@@ -101,8 +115,9 @@ impl<D: Destination> Future for Receive<'_, D> {
 
     #[inline(always)]
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        let Self { wait, work } = &mut *self;
+        let Self { wait, work, .. } = &mut *self;
         if wait.is_fresh()
+            && !observe::is_on()
             && let Some(received) = work.sprint()
         {
             wait.skip();
@@ -134,7 +149,7 @@ impl<D: Destination> Incoming<'_, D> {
         }
         let ([dtype, bytes], len) = port.await_whole(Address::of(channel), Kind::Paid, || spin.again())?;
         let count = bytes as usize >> self.dtype.size().ilog2();
-        if dtype != self.dtype as u64
+        if dtype as u16 != self.dtype as u16
             || bytes.max(1) != len as u64
             || bytes as usize & (self.dtype.size() - 1) != 0
             || self.destination.prepare(from, count).is_err()
@@ -144,6 +159,7 @@ impl<D: Destination> Incoming<'_, D> {
         self.destination.view().write(port.whole().part(0, bytes as usize));
         port.take_whole(len);
         turns.flush(id);
+        node.record_message(Subject::recv(self.lane.id, Some(from), self.dtype, bytes as usize));
         Some((from, count))
     }
 
@@ -184,7 +200,8 @@ impl<D: Destination> Incoming<'_, D> {
     #[inline]
     fn claim(&mut self, port: &mut Port, id: PortId, seat: Seat) -> Result<Claim> {
         let [tags, bytes] = port.channels[seat].label;
-        let (dtype, bytes) = ((tags & !halves::OFFERED) as usize, bytes as usize);
+        let (dtype, bytes) = (usize::from(tags as u8), bytes as usize);
+        self.stamp = tags >> STAMP_SHIFT;
         if dtype != self.dtype as usize {
             let sent = DataType::ALL.get(dtype).copied().unwrap_or(DataType::U8);
             return Err(Error::MessageType { from: port.peer, sent, wanted: self.dtype });
@@ -336,6 +353,11 @@ impl<D: Destination> Work for Incoming<'_, D> {
 
     fn seats(&self) -> impl Iterator<Item = (PortId, Seat)> {
         self.claim.into_iter().map(|claim| (claim.port, claim.seat))
+    }
+
+    fn subject(&self, turns: &Turns<'_>) -> Option<Subject> {
+        let from = self.claim.map(|claim| turns[claim.port].peer).or(self.from);
+        Subject::recv(self.lane.id, from, self.dtype, self.claim.map_or(0, |claim| claim.bytes))
     }
 
     fn review(&mut self, turns: &mut Turns<'_>, wait: &mut Wait, stuck: bool) -> Result<()> {

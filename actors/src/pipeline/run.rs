@@ -22,6 +22,7 @@ use super::ticket::Ticket;
 use super::turns::{PortId, Turns};
 use super::wait::{Step, Wait, Work};
 use crate::nic::Seat;
+use crate::observe::Subject;
 
 /// More calls than this at once are waiting for each other anyway, which dwarfs an allocation.
 const SPARE_RUNS: usize = 64;
@@ -212,6 +213,10 @@ impl Work for Whole<'_, '_> {
 
     fn seats(&self) -> impl Iterator<Item = (PortId, Seat)> {
         self.run.ticket.seats()
+    }
+
+    fn subject(&self, _: &Turns<'_>) -> Option<Subject> {
+        Some(self.place.subject(self.job.description.to_words()))
     }
 
     fn review(&mut self, turns: &mut Turns<'_>, wait: &mut Wait, stuck: bool) -> Result<()> {

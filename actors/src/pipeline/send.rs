@@ -14,7 +14,8 @@ use super::sprint;
 use super::stepper::QUOTA_BYTES;
 use super::turns::{PortId, Turns};
 use super::wait::{Step, Wait, Work};
-use crate::nic::{Address, Kind, Payload, Queue, Seat};
+use crate::nic::{Address, Kind, Payload, Port, Queue, Seat};
+use crate::observe::{Activity, STAMP_SHIFT, Span, Subject};
 
 /// A message on its way. If it is dropped, the receiver gets all of it or nothing.
 pub struct Transmit<'a> {
@@ -27,7 +28,7 @@ enum State<'a> {
     /// The message went out whole when it was made.
     Sent,
     Refused(Box<Error>),
-    Sending(Wait, Outgoing<'a>),
+    Sending(Wait, Outgoing<'a>, Span),
 }
 
 struct Outgoing<'a> {
@@ -53,12 +54,15 @@ impl<'a> Transmit<'a> {
             Ok(data) => Buffers::input(data),
             Err(cause) => return Self { node, state: State::Refused(Box::new(cause)) },
         };
-        let Some((port, seat, offers_half)) = start(lane, to, dtype, &mut buffers) else {
+        let bytes = buffers.len(Side::Input);
+        let mut span = Span::begin(move || Activity::message("send", node, lane.id).peer(to).bytes(bytes));
+        let Some((port, seat, offers_half)) = start(lane, to, (dtype, span.stamp()), &mut buffers) else {
+            span.end(None);
             return Self { node, state: State::Sent };
         };
         let outgoing =
             Outgoing { port, seat, buffers, loan: None, placing: offers_half.then(Placing::default) };
-        Self { node, state: State::Sending(Wait::new(Some(timeout)), outgoing) }
+        Self { node, state: State::Sending(Wait::new(Some(timeout)), outgoing, span) }
     }
 }
 
@@ -79,7 +83,7 @@ impl Transmit<'_> {
         match &mut self.state {
             State::Sent => Poll::Ready(Ok(())),
             State::Refused(cause) => Poll::Ready(Err(Error::clone(cause))),
-            State::Sending(wait, outgoing) => wait.poll(self.node, outgoing, cx),
+            State::Sending(wait, outgoing, span) => span.poll(|| wait.poll(self.node, outgoing, cx)),
         }
     }
 }
@@ -87,7 +91,7 @@ impl Transmit<'_> {
 impl Drop for Transmit<'_> {
     #[inline(always)]
     fn drop(&mut self) {
-        if let State::Sending(wait, outgoing) = &mut self.state {
+        if let State::Sending(wait, outgoing, _) = &mut self.state {
             wait.cancel(self.node, outgoing);
         }
     }
@@ -96,17 +100,23 @@ impl Drop for Transmit<'_> {
 /// Sends a small message at once if nothing is before it. Otherwise returns its place, and whether it
 /// offers to write [half](halves).
 #[inline(never)]
-fn start(lane: &Lane, to: usize, dtype: DataType, buffers: &mut Buffers<'_>) -> Option<(PortId, Seat, bool)> {
+fn start(
+    lane: &Lane,
+    to: usize,
+    (dtype, stamp): (DataType, u64),
+    buffers: &mut Buffers<'_>,
+) -> Option<(PortId, Seat, bool)> {
     let mut turns = lane.node.turns();
     let (id, channel) = (lane.node.port(&mut turns, to), lane.channel(Queue::Outgoing));
     let (port, bytes) = (&mut turns[id], buffers.len(Side::Input));
-    let mut label = [dtype as u64, bytes as u64];
+    let mut label = [dtype as u64 | stamp << STAMP_SHIFT, bytes as u64];
     if port.begin_whole(channel)
         && sprint::is_small(bytes, buffers)
         && port.send_whole(Address::of(channel), Kind::Paid, label, Payload::or_signal(buffers.views().0))
     {
         turns.flush(id);
         if turns[id].is_flushed() {
+            lane.node.record_message(Subject::send(lane.id, to, dtype, bytes));
             return None;
         }
     }
@@ -165,6 +175,13 @@ impl Work for Outgoing<'_> {
 
     fn seats(&self) -> impl Iterator<Item = (PortId, Seat)> {
         [(self.port, self.seat)].into_iter()
+    }
+
+    fn subject(&self, turns: &Turns<'_>) -> Option<Subject> {
+        let Port { channels, peer, .. } = &turns[self.port];
+        let [tags, bytes] = channels[self.seat].label;
+        let dtype = *DataType::ALL.get(usize::from(tags as u8))?;
+        Subject::send(channels[self.seat.channel].id.lane, *peer, dtype, bytes as usize)
     }
 
     fn review(&mut self, turns: &mut Turns<'_>, wait: &mut Wait, stuck: bool) -> Result<()> {

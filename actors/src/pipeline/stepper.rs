@@ -16,6 +16,7 @@ use super::ticket::Ticket;
 use super::turns::Turns;
 use super::wait::Step;
 use crate::nic::Payload;
+use crate::observe::Stages;
 
 /// The work after which the caller gets to look at the clock.
 pub const QUOTA_BYTES: usize = 256 << 10;
@@ -68,6 +69,7 @@ pub struct Stepper<'a> {
     /// The bytes of the stage's span that are done.
     done: usize,
     scratch: Vec<CacheLine>,
+    spans: Stages,
 }
 
 /// The call's memory during one poll.
@@ -112,7 +114,16 @@ impl<'a> Stepper<'a> {
             0 => Vec::new(),
             bytes => ticket.lane.node.scratch.take(bytes),
         };
-        Self { program, layout, arithmetic, step: 0, stage, done: 0, scratch }
+        Self {
+            program,
+            layout,
+            arithmetic,
+            step: 0,
+            stage,
+            done: 0,
+            scratch,
+            spans: Stages::new(program.stages.len()),
+        }
     }
 
     /// `loans` gets the loan of each side of `buffers` that peers are told to read in place.
@@ -130,11 +141,13 @@ impl<'a> Stepper<'a> {
         while self.step < steps {
             while let Some(stage) = program.stages.get(self.stage) {
                 let chunk = if chunks == 1 { 0 } else { self.step.wrapping_sub(stage.lag) };
-                if chunk < chunks
-                    && !self.visit(turns, ticket, buffers, loans, (&stage.op, chunk), &mut moved)
-                {
-                    ticket.flush(turns);
-                    return Step::after(moved);
+                if chunk < chunks {
+                    self.spans.begin(self.stage, &ticket.lane.node, || describe(&stage.op, turns, ticket));
+                    if !self.visit(turns, ticket, buffers, loans, (&stage.op, chunk), &mut moved) {
+                        ticket.flush(turns);
+                        return Step::after(moved);
+                    }
+                    self.spans.end_if(self.stage, chunk + 1 == chunks);
                 }
                 (self.stage, self.done) = (self.stage + 1, 0);
             }
@@ -241,6 +254,18 @@ impl<'a> Stepper<'a> {
         };
         *moved += usize::from(is_done);
         is_done
+    }
+}
+
+/// The name of a stage's span, and its peer if it has just one.
+pub(super) fn describe(op: &Op, turns: &Turns<'_>, ticket: &Ticket<'_>) -> (&'static str, Option<usize>) {
+    let peer = |seat| Some(turns[ticket.seat(seat).0].peer);
+    match *op {
+        Op::Send { seat, .. } => ("send block", peer(seat)),
+        Op::Receive { seat, .. } => ("receive block", peer(seat)),
+        Op::Copy { .. } => ("copy block", None),
+        Op::Scale { .. } => ("scale block", None),
+        Op::Reduce { .. } => ("reduce block", None),
     }
 }
 
