@@ -20,8 +20,8 @@ use crate::range::{bytes, within};
 /// A forked child shares the buffers it inherits with its parent, and copies each when it first uses it.
 /// Until then the parent must not change or drop them.
 pub struct HostBuffer<T> {
-    storage: HostBytes,
-    element: PhantomData<T>,
+    pub(crate) storage: HostBytes,
+    pub(crate) element: PhantomData<T>,
 }
 
 /// Part of a [`HostBuffer`], for a call to read.

@@ -12,6 +12,7 @@ use std::sync::{Arc, Once};
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use rustix::fs::FallocateFlags;
 
+use super::lease::Tenancy;
 use super::mapping::{MappedFile, sealed_file};
 use crate::{Error, Result};
 
@@ -128,19 +129,32 @@ pub(super) struct Allocation {
     extent: Extent,
     /// Loans for reading, plus [`WRITER`] for each loan for writing.
     loans: AtomicU64,
+    /// Set if the bytes are another process's, which count as inherited but may be read in place.
+    tenancy: Option<Box<Tenancy>>,
 }
 
 const WRITER: u64 = 1 << 32;
 
 impl Allocation {
     pub fn zeroed(bytes: u128) -> Result<Arc<Self>> {
+        Self::new(bytes, bytes as usize)
+    }
+
+    /// Past the first `zeroed` bytes it holds whatever this process last kept there.
+    pub fn new(bytes: u128, zeroed: usize) -> Result<Arc<Self>> {
         let mut extent = heap()
             .and_then(|mut heap| heap.take(bytes))
             .map_err(|cause| Error::OutOfMemory { bytes, cause: cause.to_string() })?;
         // SAFETY: the extent holds at least `bytes`, and nobody else has it.
-        unsafe { extent.start.write_bytes(0, extent.used.min(bytes as usize)) };
+        unsafe { extent.start.write_bytes(0, extent.used.min(zeroed).min(bytes as usize)) };
         extent.used = extent.used.max(bytes as usize);
-        Ok(Arc::new(Self { extent, loans: AtomicU64::new(0) }))
+        Ok(Arc::new(Self { extent, loans: AtomicU64::new(0), tenancy: None }))
+    }
+
+    /// The bytes at `start`, which `tenancy` keeps mapped and unchanged.
+    pub fn leased(start: NonNull<u8>, tenancy: Tenancy) -> Arc<Self> {
+        let extent = Extent { offset: 0, start, class: 0, generation: u32::MAX, used: 0 };
+        Arc::new(Self { extent, loans: AtomicU64::new(0), tenancy: Some(tenancy.into()) })
     }
 
     #[inline]
@@ -166,7 +180,7 @@ impl Allocation {
 
     #[inline]
     pub fn is_lent_for_writing(&self) -> bool {
-        self.loans.load(Ordering::Acquire) >= WRITER || self.is_inherited()
+        self.loans.load(Ordering::Acquire) >= WRITER || self.is_inherited() && self.tenancy.is_none()
     }
 
     pub fn lend(self: &Arc<Self>, writable: bool) -> Loan {
@@ -189,7 +203,7 @@ impl Drop for Allocation {
 /// Keeps an allocation for peers that may touch it. Its buffer moves away rather than disturb them.
 #[derive(Debug)]
 pub struct Loan {
-    allocation: Arc<Allocation>,
+    pub(super) allocation: Arc<Allocation>,
     weight: u64,
 }
 

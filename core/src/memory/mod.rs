@@ -7,6 +7,7 @@
 mod borrowed;
 mod cache;
 mod heap;
+mod lease;
 mod mapping;
 mod owned;
 
@@ -14,5 +15,6 @@ pub use borrowed::{Borrowed, BorrowedMut, Buffers, Side};
 pub(crate) use cache::copy_around_cache;
 pub use cache::prefetch_to_write;
 pub use heap::{Loan, heap_file};
+pub use lease::{Deed, Lease, LenderHeap, Snapshot};
 pub use mapping::{MappedFile, sealed_file};
 pub use owned::HostBytes;

@@ -6,6 +6,7 @@ use std::sync::{Arc, OnceLock};
 
 use super::borrowed::{Borrowed, BorrowedMut};
 use super::heap::Allocation;
+use super::lease::Snapshot;
 use crate::Result;
 
 /// An owned run of bytes in the shared heap, aligned for any element.
@@ -24,7 +25,21 @@ impl HostBytes {
     /// Allocates `count` zeroed values of `size` bytes each.
     pub fn zeroed(count: usize, size: usize) -> Result<Self> {
         let allocation = Allocation::zeroed(count as u128 * size as u128)?;
-        Ok(Self { allocation, moved: OnceLock::new(), len: count * size })
+        Ok(Self::in_allocation(allocation, count * size))
+    }
+
+    /// Allocates `len` bytes that are about to be overwritten, and so are not zeroed.
+    pub fn unspecified(len: usize) -> Result<Self> {
+        Ok(Self::in_allocation(Allocation::new(len as u128, 0)?, len))
+    }
+
+    pub(super) fn in_allocation(allocation: Arc<Allocation>, len: usize) -> Self {
+        Self { allocation, moved: OnceLock::new(), len }
+    }
+
+    /// The bytes as they are now, without a copy. Writing to them while it lives moves them first.
+    pub fn snapshot(&self) -> Snapshot {
+        Snapshot { loan: self.readable().lend(false), len: self.len }
     }
 
     /// The number of bytes.
