@@ -190,6 +190,14 @@ pub enum Error {
     #[error("{peer} is gone ({cause}): connect again once it is back")]
     Disconnected { peer: String, cause: String },
 
+    /// A message to or from the other end of a connection was not through in time.
+    #[error("timed out after {after:?} waiting for {peer}: see whether it is stuck, or allow a longer timeout")]
+    PeerTimeout { peer: String, after: Duration },
+
+    /// Any other failure that concerns the other end of a connection, whose name is in the message.
+    #[error("{problem}")]
+    Peer { problem: String },
+
     /// A remote call failed. Other calls go on.
     #[error("the call of `{method}` on {peer} failed: {cause}")]
     Rpc { method: String, peer: String, cause: RpcError },
