@@ -3,7 +3,10 @@
 //! Allocations take a power of two of the file, of which only the pages in use cost memory. Freed
 //! ones are reused at the same size, so they stay mapped in this process and in its peers.
 
+use std::any::Any;
+use std::collections::BTreeMap;
 use std::io;
+use std::ops::Range;
 use std::os::fd::{AsFd, OwnedFd};
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
@@ -32,6 +35,8 @@ struct Heap {
     end: u64,
     /// Indexed by the logarithm of the size.
     free: [Vec<Extent>; usize::BITS as usize],
+    /// By offset, the extents that have pages, and what is [`attached`] to those.
+    resident: BTreeMap<u64, (Extent, Option<Arc<dyn Any + Send + Sync>>)>,
     warm_bytes: usize,
     machine_bytes: u128,
 }
@@ -55,6 +60,20 @@ unsafe impl Sync for Extent {}
 /// A descriptor of the heap, for a peer to map.
 pub fn heap_file() -> io::Result<OwnedFd> {
     heap()?.file.as_fd().try_clone_to_owned()
+}
+
+/// The value that goes with the pages of the allocation at `offset`, such as their registration with a
+/// network card. It outlives the allocation for as long as the heap keeps the same pages for reuse.
+///
+/// `attach` makes it from the pages' offsets and address. Neither that nor dropping it may use the heap.
+pub fn attached<T: Any + Send + Sync>(
+    offset: u64,
+    attach: impl FnOnce(Range<u64>, NonNull<u8>) -> T,
+) -> Option<Arc<T>> {
+    let mut heap = heap().ok()?;
+    let (_, (extent, attachment)) = heap.resident.range_mut(..=offset).next_back()?;
+    let offsets = Some(extent.offset..extent.offset + extent.used as u64).filter(|all| offset < all.end)?;
+    attachment.get_or_insert_with(|| Arc::new(attach(offsets, extent.start))).clone().downcast().ok()
 }
 
 fn heap() -> io::Result<MappedMutexGuard<'static, Heap>> {
@@ -82,6 +101,7 @@ impl Heap {
             file: MappedFile::new(sealed_file("fanfold-heap", 0)?)?,
             end: 0,
             free: [const { Vec::new() }; _],
+            resident: BTreeMap::new(),
             warm_bytes: 0,
             machine_bytes: (machine.totalram as u128 + machine.totalswap as u128) * machine.mem_unit as u128,
         })
@@ -117,6 +137,7 @@ impl Heap {
             && rustix::fs::fallocate(&self.file, hole, extent.offset, size).is_ok()
         {
             extent.used = 0;
+            self.resident.remove(&extent.offset);
         }
         self.warm_bytes += extent.used;
         self.free[extent.class as usize].push(extent);
@@ -147,7 +168,10 @@ impl Allocation {
             .map_err(|cause| Error::OutOfMemory { bytes, cause: cause.to_string() })?;
         // SAFETY: the extent holds at least `bytes`, and nobody else has it.
         unsafe { extent.start.write_bytes(0, extent.used.min(zeroed).min(bytes as usize)) };
-        extent.used = extent.used.max(bytes as usize);
+        if bytes as usize > extent.used {
+            extent.used = bytes as usize;
+            heap().into_iter().for_each(|mut heap| drop(heap.resident.insert(extent.offset, (extent, None))));
+        }
         Ok(Arc::new(Self { extent, loans: AtomicU64::new(0), tenancy: None }))
     }
 

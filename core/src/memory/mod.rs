@@ -14,7 +14,7 @@ mod owned;
 pub use borrowed::{Borrowed, BorrowedMut, Buffers, Side};
 pub(crate) use cache::copy_around_cache;
 pub use cache::prefetch_to_write;
-pub use heap::{Loan, heap_file};
+pub use heap::{Loan, attached, heap_file};
 pub use lease::{Deed, Lease, LenderHeap, Snapshot};
 pub use mapping::{MappedFile, sealed_file};
 pub use owned::HostBytes;
