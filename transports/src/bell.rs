@@ -24,7 +24,7 @@ pub struct Bell {
 }
 
 /// A link's way to ring its actor's [`Bell`].
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Ringer {
     bell: Arc<Bell>,
     peer: usize,

@@ -5,6 +5,8 @@ use std::io;
 use fanfold_core::memory::MappedFile;
 use fanfold_core::{View, ViewMut};
 
+use crate::rdma::Remote;
+
 /// The start of every frame. It leaves room in a cache line for a link's own word and a tiny payload.
 pub type Header = [u64; 5];
 
@@ -29,7 +31,7 @@ pub trait Link: Send {
     fn send(&mut self, header: &Header, payload: View<'_>) -> io::Result<bool>;
 
     /// Pushes out what `send` took, and tells a sleeping peer what has been sent or consumed. Returns
-    /// true once the last frame would arrive even if this process ended.
+    /// true once the last frame would arrive even if this process exited.
     fn flush(&mut self) -> io::Result<bool>;
 
     /// The header of the oldest frame and the length of its unconsumed payload.
@@ -87,7 +89,17 @@ pub trait Link: Send {
     /// Hangs up after the frames that have been flushed. The peer's frames can still be read.
     fn hang_up(&mut self);
 
-    /// Access to each other's heaps, if the two ranks share memory.
+    /// Whether [`SharedHeap::send_lent`] can be used.
+    fn takes_lent_frames(&self) -> bool {
+        self.peer_heap().is_some()
+    }
+
+    /// The way to the memory that the peer has exposed, on an RDMA link that is not encrypted.
+    fn remote(&self) -> Option<Remote> {
+        None
+    }
+
+    /// Access to the heaps, if the link [takes lent frames](Self::takes_lent_frames).
     fn shared_heap(&mut self) -> Option<&mut dyn SharedHeap> {
         None
     }
@@ -101,7 +113,7 @@ pub trait Link: Send {
 /// The part of a link that works on the two ranks' heaps.
 pub trait SharedHeap {
     /// Like [`Link::send`], but the payload stays at `offset` in this process's heap, where the peer
-    /// reads it. It must not change until the frame has been [taken](Self::taken).
+    /// or a card reads it. It must not change until the frame has been [taken](Self::taken).
     fn send_lent(&mut self, header: &Header, offset: u64, len: usize) -> bool;
 
     /// How many of the frames sent so far, lent or not, the peer has consumed.

@@ -1,4 +1,4 @@
-//! Lets TCP finish when the process exits without closing its communicators.
+//! Lets TCP and RDMA finish when the process exits without closing its communicators.
 //!
 //! A kernel that gets a frame for a socket whose process has ended resets the connection, and discards
 //! the data it had yet to send. That data belongs to calls that returned `Ok`.
@@ -7,12 +7,12 @@ use std::os::fd::{BorrowedFd, RawFd};
 use std::sync::Once;
 use std::time::{Duration, Instant};
 
-use crate::{reachability, unforked};
+use crate::{rdma, reachability, unforked};
 
 /// A running peer reads within milliseconds, so this is spent only on one that is stopped.
 const LONGEST_WAIT: Duration = Duration::from_secs(5);
 
-/// Has `exit` wait until the peers' kernels have all that was sent on any link.
+/// Has `exit` wait until the peers' kernels and cards have all that was sent on any link.
 pub fn wait_at_exit() {
     static HANDLER: Once = Once::new();
     HANDLER.call_once(|| {
@@ -23,7 +23,10 @@ pub fn wait_at_exit() {
 
 extern "C" fn wait() {
     let start = Instant::now();
-    while start.elapsed() < LONGEST_WAIT && unforked::descriptors().iter().copied().any(is_sending) {
+    rdma::is_sending(true);
+    while start.elapsed() < LONGEST_WAIT
+        && (rdma::is_sending(false) || unforked::descriptors().iter().copied().any(is_sending))
+    {
         std::thread::sleep(Duration::from_millis(1));
     }
 }
