@@ -38,10 +38,12 @@ pub enum Kind {
     Placed,
     /// A note about the sender's device memory. A call on host memory never reads it.
     Note,
+    /// Bytes for the tray `label[0]`, which tell of leases if `label[1]` is set.
+    Letters,
 }
 
 impl Kind {
-    const ALL: [Self; 16] = {
+    const ALL: [Self; 17] = {
         use Kind::*;
         [
             Paid,
@@ -60,12 +62,13 @@ impl Kind {
             Destination,
             Placed,
             Note,
+            Letters,
         ]
     };
 }
 
 /// Which lane: the ids that users choose cannot collide with the library's own.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[repr(u8)]
 pub enum Realm {
     /// The lane of the communicator itself.
@@ -107,7 +110,7 @@ impl Queue {
 }
 
 /// A lane.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct LaneId {
     /// Who chose the number.
     pub realm: Realm,

@@ -24,6 +24,7 @@ use std::time::Instant;
 use fanfold_core::{Error, Result};
 use fanfold_transports::Link;
 use rustc_hash::FxHashMap;
+use tokio::runtime::Handle;
 use tokio::sync::{Notify, mpsc, oneshot};
 
 pub(crate) use self::channel::Seat;
@@ -31,7 +32,7 @@ pub(crate) use self::conversation::Holder;
 pub(crate) use self::frame::{Address, ChannelId, Kind, Label, Queue};
 pub use self::frame::{LaneId, Realm};
 use self::port::Alert;
-pub(crate) use self::port::{ENDED, Payload, Port};
+pub(crate) use self::port::{ENDED, Payload, Port, Tray};
 use self::receivers::Receivers;
 use self::sleepers::Sleepers;
 pub(crate) use self::sleepers::{SleeperId, Woken};
@@ -69,6 +70,8 @@ pub(crate) struct Nic {
     unarmed: Vec<usize>,
     pub sleepers: Sleepers,
     pub receivers: Receivers,
+    /// Who reads the letters that request remote calls.
+    pub server: Option<SleeperId>,
     /// Where to report the deaths that the links show or tell of.
     obituaries: mpsc::UnboundedSender<usize>,
     pub knocks: Option<mpsc::UnboundedSender<Knock>>,
@@ -80,6 +83,7 @@ pub(crate) struct Nic {
     /// The task will look at the unarmed ports without being nudged.
     ticking: bool,
     nudge: Arc<Notify>,
+    runtime: Handle,
     /// Why no new port can be used.
     ended: Option<Error>,
     /// Dropped when the last link has ended.
@@ -156,9 +160,10 @@ impl Nic {
             match alert {
                 Alert::Access(lane) => _ = knock(Knock::Access { peer, lane }),
                 Alert::Death(rank) => _ = self.obituaries.send(rank),
+                Alert::Everyone => self.sleepers.wake_all(),
                 _ if !self.sleepers.any_asleep() => {}
                 Alert::Sleeper(id) => self.sleepers.wake(id),
-                Alert::Everyone => self.sleepers.wake_all(),
+                Alert::Server => self.server.into_iter().for_each(|id| self.sleepers.wake(id)),
                 Alert::Receiver(lane) => {
                     if let Some(id) = self.receivers.next_for(lane, port.peer) {
                         self.sleepers.wake(id);
@@ -265,6 +270,8 @@ impl Behaviour for Nic {
         self.ports.iter_mut().for_each(|port| port.fail(cause.clone()));
         self.drop_links();
         self.ended = Some(cause);
-        self.sleepers.woken.drain(..).for_each(Waker::wake);
+        // This runs in a turn, and a waker may want one of its own.
+        let woken = std::mem::take(&mut self.sleepers.woken);
+        self.runtime.spawn(async { woken.into_iter().for_each(Waker::wake) });
     }
 }

@@ -20,6 +20,8 @@ pub struct Sleepers {
     pub vigils: usize,
     /// No sleeper's alarm is before this.
     earliest: Option<Instant>,
+    /// Those who wait only for a link to end. That rings the bell anyway, so they keep none armed.
+    watchers: Slab<Option<Waker>>,
     pub woken: Woken,
 }
 
@@ -59,7 +61,18 @@ impl Sleepers {
 
     pub fn wake_all(&mut self) {
         self.woken.extend(self.all.iter_mut().filter_map(|(_, sleeper)| Some(sleeper.take()?.0)));
+        self.woken.extend(self.watchers.iter_mut().filter_map(|(_, watcher)| watcher.take()));
         self.asleep = 0;
+    }
+
+    /// Has `waker` woken with all the sleepers. `key` names the watcher from its first use on.
+    pub fn watch(&mut self, key: &mut Option<usize>, waker: &Waker) {
+        let key = *key.get_or_insert_with(|| self.watchers.insert(None));
+        self.watchers[key] = Some(waker.clone());
+    }
+
+    pub fn unwatch(&mut self, key: usize) {
+        self.watchers.remove(key);
     }
 
     pub fn any_asleep(&self) -> bool {

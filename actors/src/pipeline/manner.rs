@@ -32,6 +32,11 @@ impl Manner {
         Self { clock, crowded, effort_per_attempt, patience_micros: PATIENCE_MICROS.1.into() }
     }
 
+    /// The same manner, with a patience of its own to learn.
+    pub fn fresh(&self) -> Self {
+        Self { patience_micros: PATIENCE_MICROS.1.into(), ..*self }
+    }
+
     pub fn patience(&self) -> Duration {
         match self.clock {
             Clock::Real => Duration::from_micros(self.patience_micros.load(Ordering::Relaxed).into()),

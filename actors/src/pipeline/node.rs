@@ -1,6 +1,9 @@
 //! One rank's end of a communicator.
 
+use std::any::{Any, TypeId};
+use std::future::poll_fn;
 use std::sync::Arc;
+use std::task::Poll;
 use std::time::Duration;
 
 use fanfold_core::plan::{MAX_OPERANDS, Planner, Topology, neighbours};
@@ -83,6 +86,7 @@ pub struct Node {
     requests: mpsc::UnboundedSender<Option<usize>>,
     /// The lanes that have handles, and how many.
     pub(super) lanes: Mutex<FxHashMap<LaneId, (usize, Arc<Order>)>>,
+    extensions: Mutex<FxHashMap<TypeId, Arc<dyn Any + Send + Sync>>>,
     runtime: Handle,
 }
 
@@ -143,6 +147,7 @@ impl Node {
             placement,
             requests,
             lanes: Mutex::default(),
+            extensions: Mutex::default(),
             runtime,
         };
         node.neighbours = neighbours(rank, world).map(|peer| node.port(&mut node.turns(), peer)).collect();
@@ -180,6 +185,38 @@ impl Node {
     #[inline]
     pub fn planner(&self) -> &Planner {
         &self.planner
+    }
+
+    /// The runtime of the node's actors.
+    pub fn runtime(&self) -> &Handle {
+        &self.runtime
+    }
+
+    /// The node's one `T`, for state that a layer above keeps per node. It must not hold the node.
+    pub fn extension<T: Default + Send + Sync + 'static>(&self) -> Arc<T> {
+        let mut extensions = self.extensions.lock();
+        let extension = extensions.entry(TypeId::of::<T>()).or_insert_with(|| Arc::new(T::default()));
+        extension.clone().downcast().expect("an extension is kept under its own type")
+    }
+
+    /// Resolves to why the link to `peer` has ended. Waiting does not slow the link's calls.
+    pub async fn parting(&self, peer: usize) -> Error {
+        struct Watcher<'a>(&'a Node, PortId, Option<usize>);
+
+        impl Drop for Watcher<'_> {
+            fn drop(&mut self) {
+                self.2.inspect(|&key| self.0.turns().nic(self.1.nic).sleepers.unwatch(key));
+            }
+        }
+
+        let port = self.port(&mut self.turns(), peer);
+        let mut watcher = Watcher(self, port, None);
+        poll_fn(|cx| {
+            let mut turns = self.turns();
+            turns.nic(port.nic).sleepers.watch(&mut watcher.2, cx.waker());
+            turns[port].gone().cloned().map_or(Poll::Pending, Poll::Ready)
+        })
+        .await
     }
 
     /// An error as the other ranks should hear it: one that names no rank is about this one.

@@ -261,6 +261,9 @@ impl Port {
         if !link.fill()? {
             return Ok(false);
         }
+        if frame.kind == Kind::Letters {
+            return self.file_letters(frame, len).map(|()| true);
+        }
         let mut payload = SmallVec::<[u8; 16]>::from_elem(0, len);
         ViewMut::from(&mut payload[..]).write(link.payload());
         link.consume(len);

@@ -5,6 +5,7 @@
 
 mod closing;
 mod incoming;
+mod letters;
 mod outgoing;
 mod whole;
 
@@ -16,6 +17,8 @@ use fanfold_core::{Description, Error, Result, View};
 use fanfold_transports::{Header, Interest, Link};
 
 pub use self::closing::ENDED;
+use self::letters::Letters;
+pub use self::letters::Tray;
 pub use self::outgoing::Payload;
 use self::whole::Passed;
 use super::budget::Budget;
@@ -30,6 +33,8 @@ pub enum Alert {
     Sleeper(SleeperId),
     /// Whoever is next to receive a message from this peer in the lane.
     Receiver(LaneId),
+    /// Whoever serves remote calls.
+    Server,
     Everyone,
     /// The node's windows, because the peer has begun an access in this lane.
     Access(LaneId),
@@ -78,6 +83,7 @@ pub struct Port {
     awaiting_bell: Vec<SleeperId>,
     awaiting_credit: Vec<SleeperId>,
     pub passed: Passed,
+    pub letters: Letters,
     pub alerts: Vec<Alert>,
     pub armed: Option<Interest>,
     /// A caller has read from the link since the actor's task last looked.
@@ -111,6 +117,7 @@ impl Port {
             awaiting_bell: Vec::new(),
             awaiting_credit: Vec::new(),
             passed: Passed::default(),
+            letters: Letters::default(),
             alerts: Vec::new(),
             armed: None,
             attended: false,
