@@ -18,16 +18,17 @@ pub fn runtime() -> Result<&'static Handle> {
     match HANDLE.get() {
         Some(handle) => Ok(handle),
         None => {
-            let handle = start().map_err(|cause| Error::system("start the control thread", cause))?;
+            let handle = start("fanfold").map_err(|cause| Error::system("start the control thread", cause))?;
             Ok(HANDLE.get_or_init(|| handle))
         }
     }
 }
 
-fn start() -> std::io::Result<Handle> {
+/// Starts a thread that runs a runtime for as long as the process lives.
+pub fn start(name: &str) -> std::io::Result<Handle> {
     // The runtime is built on its own thread: dropping it after a failure would panic in async code.
     let (started, outcome) = std::sync::mpsc::sync_channel(1);
-    std::thread::Builder::new().name("fanfold".into()).spawn(move || {
+    std::thread::Builder::new().name(name.into()).spawn(move || {
         match Builder::new_current_thread().enable_all().build() {
             Ok(runtime) => {
                 let _ = started.send(Ok(runtime.handle().clone()));

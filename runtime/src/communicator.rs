@@ -8,7 +8,7 @@ use fanfold_actors::pipeline::{Lane, LaneId, Node, Realm};
 use fanfold_core::{Error, Result};
 
 use crate::join::{Line, Member, Membership, Origin};
-use crate::wiring::{self, Opening, on_control_thread};
+use crate::wiring::{Opening, on_control_thread};
 use crate::{Builder, Steps};
 
 /// One rank's handle to a world of ranks, and to one lane of it.
@@ -78,7 +78,7 @@ impl Communicator {
     pub(crate) fn start_unlinked(membership: Membership) -> Result<(Self, Opening)> {
         let (timeout, local_rank) = (membership.timeout, membership.endpoint.local_rank);
         let origin = Some(Arc::new(membership.origin()));
-        let (node, opening) = wiring::start(membership)?;
+        let (node, opening) = crate::observe::start(membership)?;
         Ok((Self { local_rank, origin, ..Self::on(node, timeout) }, opening))
     }
 
@@ -160,9 +160,9 @@ impl Communicator {
     /// It does not wait for the other ranks to close. Calls in progress and later ones fail, on this
     /// rank and on those that need it. Dropping the last handle closes too, but does not wait.
     pub fn close(&self) -> Steps<'static, ()> {
-        let closed = self.node().close();
+        let (closed, traced) = (self.node().close(), crate::observe::leave(self.node()));
         Steps::new(async {
-            closed.await;
+            futures::future::join(closed, traced).await;
             Ok(())
         })
     }

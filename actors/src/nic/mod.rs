@@ -43,6 +43,15 @@ use crate::clock::Clock;
 /// A call may stop being polled, so its service lapses. The task's first look may come at once.
 const SERVED_LOOKS: u8 = 2;
 
+/// What a NIC tells its node.
+#[derive(Clone, Copy, Debug)]
+pub enum News {
+    /// This rank has died.
+    Death(usize),
+    /// This rank has begun a message in the lane of inquiries, where no receive waits.
+    Inquiry(usize),
+}
+
 /// A link that has opened, or the reason why it will not.
 pub(crate) struct Opened {
     pub peer: usize,
@@ -72,8 +81,8 @@ pub(crate) struct Nic {
     pub receivers: Receivers,
     /// Who reads the letters that request remote calls.
     pub server: Option<SleeperId>,
-    /// Where to report the deaths that the links show or tell of.
-    obituaries: mpsc::UnboundedSender<usize>,
+    /// Where to report what the links show or tell of.
+    obituaries: mpsc::UnboundedSender<News>,
     pub knocks: Option<mpsc::UnboundedSender<Knock>>,
     /// The ranks that have died, in a world so large that not every rank sees it for itself.
     /// Only the node's first NIC keeps them.
@@ -159,7 +168,8 @@ impl Nic {
         for alert in port.alerts.drain(..) {
             match alert {
                 Alert::Access(lane) => _ = knock(Knock::Access { peer, lane }),
-                Alert::Death(rank) => _ = self.obituaries.send(rank),
+                Alert::Death(rank) => _ = self.obituaries.send(News::Death(rank)),
+                Alert::Inquiry => _ = self.obituaries.send(News::Inquiry(peer)),
                 Alert::Everyone => self.sleepers.wake_all(),
                 _ if !self.sleepers.any_asleep() => {}
                 Alert::Sleeper(id) => self.sleepers.wake(id),
@@ -264,6 +274,10 @@ impl Behaviour for Nic {
 
     fn name(&self) -> String {
         format!("rank {}'s {}", self.rank, self.name)
+    }
+
+    fn title(&self) -> &'static str {
+        self.name
     }
 
     fn fail(&mut self, cause: Error) {

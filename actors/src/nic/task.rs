@@ -9,7 +9,7 @@ use fanfold_transports::Bell;
 use tokio::runtime::Handle;
 use tokio::sync::{Notify, mpsc};
 
-use super::{Nic, Opened, Port};
+use super::{News, Nic, Opened, Port};
 use crate::actor::{Actor, Behaviour};
 use crate::clock::Clock;
 
@@ -26,7 +26,7 @@ pub struct Charter {
     pub rank: usize,
     pub clock: Clock,
     pub can_be_cut: bool,
-    pub obituaries: mpsc::UnboundedSender<usize>,
+    pub obituaries: mpsc::UnboundedSender<News>,
 }
 
 impl Nic {

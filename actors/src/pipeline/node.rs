@@ -24,6 +24,7 @@ use super::turns::{NICS, Nics, PortId, Turns};
 use super::upkeep;
 use crate::clock::Clock;
 use crate::nic::{Charter, ENDED, LaneId, Nic, Opened};
+use crate::observe::{self, Recorder};
 
 const SHARED_MEMORY: u32 = 0;
 const NETWORK: u32 = 1;
@@ -69,7 +70,7 @@ impl Placement {
 pub struct Node {
     pub(super) rank: usize,
     pub(super) world: usize,
-    pub(super) nics: Nics,
+    pub(crate) nics: Nics,
     /// The ports of the rank's neighbours in the fixed graph, in the graph's order. On each NIC they
     /// come before all other ports.
     pub(super) neighbours: Vec<PortId>,
@@ -80,7 +81,8 @@ pub struct Node {
     pub(super) scratch: ScratchPool,
     pub(super) runs: Runs,
     pub(super) lockstep: Lockstep,
-    pub(super) manner: Manner,
+    pub(crate) manner: Manner,
+    pub(crate) recorder: Recorder,
     placement: Arc<Placement>,
     /// The peers to open links to, each at most once. `None` ends the wiring.
     requests: mpsc::UnboundedSender<Option<usize>>,
@@ -144,6 +146,7 @@ impl Node {
             scratch: ScratchPool::default(),
             runs: Runs::default(),
             lockstep: Lockstep::default(),
+            recorder: Recorder::default(),
             placement,
             requests,
             lanes: Mutex::default(),
@@ -152,6 +155,7 @@ impl Node {
         };
         node.neighbours = neighbours(rank, world).map(|peer| node.port(&mut node.turns(), peer)).collect();
         let node = Arc::new(node);
+        observe::start(&node);
         node.runtime.spawn(upkeep::run(Arc::downgrade(&node), reported));
         super::reach::start(&node);
         Ok((node, wiring, requested))
@@ -233,7 +237,7 @@ impl Node {
     }
 
     #[inline(always)]
-    pub(super) fn turns(&self) -> Turns<'_> {
+    pub(crate) fn turns(&self) -> Turns<'_> {
         Turns::take(&self.nics)
     }
 

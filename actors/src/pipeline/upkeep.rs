@@ -6,23 +6,26 @@ use std::time::Duration;
 use tokio::sync::mpsc;
 
 use super::node::Node;
+use crate::nic::News;
+use crate::observe;
 
 /// A closed lane is remembered for a rank that has yet to make its call. One that has had no handle at
 /// two sweeps in a row is forgotten: by default, every call that could pair with it has timed out.
 const SWEEP_INTERVAL: Duration = Duration::from_secs(600);
 
-/// `reported` has the deaths that the NICs see or hear of.
-pub async fn run(node: Weak<Node>, mut reported: mpsc::UnboundedReceiver<usize>) {
+/// `reported` has what the NICs see or hear of.
+pub async fn run(node: Weak<Node>, mut reported: mpsc::UnboundedReceiver<News>) {
     let mut sweeps = tokio::time::interval_at(tokio::time::Instant::now() + SWEEP_INTERVAL, SWEEP_INTERVAL);
     loop {
-        let dead = tokio::select! {
+        let news = tokio::select! {
             biased;
-            dead = reported.recv() => dead,
+            news = reported.recv() => news,
             _ = sweeps.tick() => None,
         };
         let Some(node) = node.upgrade() else { return };
-        match dead {
-            Some(dead) => spread_death(&node, dead),
+        match news {
+            Some(News::Death(dead)) => spread_death(&node, dead),
+            Some(News::Inquiry(peer)) => drop(tokio::spawn(observe::hear(node, peer))),
             None => sweep(&node),
         }
     }

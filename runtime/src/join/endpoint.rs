@@ -35,6 +35,9 @@ pub(super) const FIRST_LINE: u64 = 0;
 /// Added to a line's number by a caller that only asks what became of it.
 pub(super) const INQUIRY: u64 = 1 << 63;
 
+/// Added to a line's number for its shadow: a second line, on which the same ranks can gather a trace.
+pub(super) const SHADOW: u64 = 1 << 62;
+
 /// A line is dropped a moment after its links have said goodbye, so an inquiry waits for that.
 const CLOSING: Duration = Duration::from_secs(1);
 
@@ -118,9 +121,15 @@ impl Endpoint {
     /// A line for a new communicator. Its number is never used again.
     pub fn reserve(self: &Arc<Self>) -> Line {
         let number = self.next_line.fetch_add(1, Ordering::Relaxed);
+        let mut line = self.line(number);
+        line.shadow = Some(Box::new(self.line(number | SHADOW)));
+        line
+    }
+
+    fn line(self: &Arc<Self>, number: u64) -> Line {
         let (queue, calls) = unbounded_channel();
         self.lines.lock().insert(number, queue);
-        Line { endpoint: self.clone(), number, calls }
+        Line { endpoint: self.clone(), number, calls, shadow: None }
     }
 }
 
@@ -129,6 +138,7 @@ pub(crate) struct Line {
     pub(super) endpoint: Arc<Endpoint>,
     number: u64,
     pub(super) calls: UnboundedReceiver<Call>,
+    pub(super) shadow: Option<Box<Line>>,
 }
 
 impl Line {

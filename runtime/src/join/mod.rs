@@ -34,8 +34,8 @@ use fanfold_core::{Error, Result};
 
 use self::contact::{Callers, Contact};
 pub use self::encryption::Encryption;
-use self::endpoint::FIRST_LINE;
 pub(crate) use self::endpoint::{Endpoint, Line};
+use self::endpoint::{FIRST_LINE, SHADOW};
 pub(crate) use self::member::Member;
 pub(crate) use self::rendezvous::{Arrivals, Intake};
 pub(crate) use self::roster::Roster;
@@ -183,6 +183,7 @@ pub(crate) struct Membership {
     pub lines: Vec<u64>,
     /// The ranks of the communicator that this one succeeds which are not in it.
     pub dropped: Vec<usize>,
+    pub shadow: Option<Box<Line>>,
 }
 
 impl Membership {
@@ -202,8 +203,8 @@ impl Membership {
         Ok(Self::new(rank, line, Arc::new(Roster::new(members)?), lines))
     }
 
-    fn new(rank: usize, line: Line, roster: Arc<Roster>, lines: Vec<u64>) -> Self {
-        let endpoint = line.endpoint.clone();
+    fn new(rank: usize, mut line: Line, roster: Arc<Roster>, lines: Vec<u64>) -> Self {
+        let (endpoint, shadow) = (line.endpoint.clone(), line.shadow.take());
         let switchboard = Switchboard::start(rank, line, roster.clone(), lines.clone());
         Self {
             rank,
@@ -213,7 +214,19 @@ impl Membership {
             switchboard,
             lines,
             dropped: Vec::new(),
+            shadow,
         }
+    }
+
+    /// The ranks for which this is the first communicator: all at a join, and the newcomers at a `grow`.
+    pub fn fresh_ranks(&self) -> impl Iterator<Item = usize> {
+        (0..self.lines.len()).filter(|&rank| self.lines[rank] == FIRST_LINE)
+    }
+
+    /// A second place among the same ranks. One that does not take its own seems gone there.
+    pub fn take_shadow(&mut self) -> Option<Self> {
+        let lines = self.lines.iter().map(|line| line | SHADOW).collect();
+        Some(Self::new(self.rank, *self.shadow.take()?, self.roster.clone(), lines))
     }
 
     pub fn origin(&self) -> Origin {

@@ -12,6 +12,7 @@ use crate::nic::budget::UNIT_BYTES;
 use crate::nic::channel::Seat;
 use crate::nic::conversation::{Backlog, Holder};
 use crate::nic::frame::{Frame, Kind, Queue, Realm};
+use crate::observe::INQUIRY_LANE;
 
 /// The most calls that a peer may have skipped on one link. Each costs this rank a conversation.
 const MOST_SKIPPED: usize = 1 << 16;
@@ -240,6 +241,8 @@ impl Port {
         if !std::mem::replace(&mut conversation.inflow.heard, true) {
             if frame.channel.lane.realm == Realm::Window && conversation.holder == Holder::Nobody {
                 self.alerts.push(Alert::Access(frame.channel.lane));
+            } else if frame.channel.lane == INQUIRY_LANE {
+                self.alerts.push(Alert::Inquiry);
             }
             if conversation.holder == Holder::Refusal {
                 self.end(seat);

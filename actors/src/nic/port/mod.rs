@@ -40,6 +40,8 @@ pub enum Alert {
     Access(LaneId),
     /// The node, because this rank has died.
     Death(usize),
+    /// The node, because the peer has begun a message in the lane of inquiries.
+    Inquiry,
 }
 
 /// What is known about the oldest frame on the link.
