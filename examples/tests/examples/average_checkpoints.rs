@@ -183,9 +183,10 @@ fn unreadable_checkpoints_are_refused() {
     folder.assert_refuses("a . c -o out", "rank 1: cannot load .: it is not a regular file");
     let path = folder.0.path().join("c");
     let whole = fs::read(&path).unwrap();
-    for len in [0, 20, whole.len() - 1] {
+    let in_data = r#"tensor "w" is cut short: the file is truncated"#;
+    for (len, problem) in [(0, "it is truncated"), (20, "it is truncated"), (whole.len() - 1, in_data)] {
         fs::write(&path, &whole[..len]).unwrap();
-        folder.assert_refuses("a b c -o out", "rank 2: cannot load c: it is truncated");
+        folder.assert_refuses("a b c -o out", &format!("rank 2: cannot load c: {problem}"));
     }
 }
 

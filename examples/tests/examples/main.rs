@@ -1,6 +1,7 @@
 //! The examples, run as real processes.
 
 mod average_checkpoints;
+mod checkpoint;
 mod elastic_training;
 
 use std::collections::HashSet;

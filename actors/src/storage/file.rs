@@ -1,0 +1,195 @@
+//! An open file, and the route that its bytes take.
+
+use std::fmt::{self, Display};
+use std::fs::{File, OpenOptions};
+use std::io;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, OnceLock, Weak};
+
+use fanfold_core::{Error, Result};
+use parking_lot::Mutex;
+use serde::Serialize;
+
+use super::cache::Cached;
+use super::uring_refusal;
+
+/// How a file's bytes reach memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub enum Route {
+    /// GPUDirect Storage, between the disk and a GPU. It is never cuFile's compatibility mode.
+    CuFile,
+    /// io_uring with `O_DIRECT`, and pinned chunks on the way to or from a GPU.
+    Uring,
+    /// `pread` and `pwrite` through the page cache.
+    Plain,
+}
+
+/// The route that a file takes, and why.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct Choice {
+    /// The route of large transfers that are not served from the page cache.
+    pub route: Route,
+    /// Why it was chosen, or a faster one was not.
+    pub reason: String,
+}
+
+impl Display for Route {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::CuFile => "cuFile",
+            Self::Uring => "io_uring with O_DIRECT",
+            Self::Plain => "plain reads and writes",
+        })
+    }
+}
+
+impl Display for Choice {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} ({})", self.route, self.reason)
+    }
+}
+
+/// What a file is opened for.
+#[derive(Clone, Copy, Debug, Default)]
+#[allow(missing_docs, reason = "the flags are those of `OpenOptions`")]
+pub struct Access {
+    pub read: bool,
+    pub write: bool,
+    pub create: bool,
+    pub truncate: bool,
+    /// The route to take or else fail.
+    pub route: Option<Route>,
+}
+
+/// A regular file, open both through the page cache and, if that is allowed, around it.
+pub struct OpenFile {
+    path: PathBuf,
+    pub(super) access: Access,
+    pub(super) cached: Cached,
+    direct: Option<File>,
+    /// Why io_uring is not used. A file system may accept `O_DIRECT` and then refuse a transfer.
+    not_uring: OnceLock<String>,
+    not_cufile: OnceLock<String>,
+    /// The writes that were dropped while pieces of theirs were under way.
+    strays: Mutex<Vec<Weak<()>>>,
+}
+
+/// An [`Error::File`].
+pub fn file_error(path: &Path, problem: impl Display) -> Error {
+    Error::File { path: path.display().to_string(), problem: problem.to_string() }
+}
+
+impl OpenFile {
+    /// Opens `path`. This blocks.
+    pub fn open(path: &Path, access: Access) -> Result<Arc<Self>> {
+        let failed = |cause| file_error(path, cause);
+        if !access.write && (access.create || access.truncate) {
+            return Err(file_error(path, "it cannot be created or truncated unless it is opened to write"));
+        }
+        let mut options = OpenOptions::new();
+        options.read(access.read).write(access.write);
+        // Without the flag, opening a pipe would wait for its other end.
+        let file = options
+            .clone()
+            .create(access.create)
+            .custom_flags(libc::O_NONBLOCK)
+            .open(path)
+            .map_err(failed)?;
+        let identity = file.metadata().map_err(failed)?;
+        if !identity.is_file() {
+            return Err(file_error(path, "it is not a regular file"));
+        }
+
+        let direct = options.custom_flags(libc::O_DIRECT).open(path).and_then(|direct| {
+            let is_same =
+                direct.metadata().map(|it| (it.dev(), it.ino()) == (identity.dev(), identity.ino()))?;
+            if is_same { Ok(direct) } else { Err(io::Error::other("the file was replaced meanwhile")) }
+        });
+        let not_uring = match (&direct, access.route) {
+            (_, Some(Route::Plain)) => Some("asked for".into()),
+            (Err(cause), _) => Some(format!("the file system refuses O_DIRECT: {cause}")),
+            (Ok(_), _) => uring_refusal(),
+        };
+        let file = Self {
+            path: path.into(),
+            access,
+            cached: Cached::new(file),
+            direct: direct.ok(),
+            not_uring: not_uring.map_or_else(OnceLock::new, OnceLock::from),
+            not_cufile: OnceLock::new(),
+            strays: Mutex::default(),
+        };
+        file.not_uring.get().map_or(Ok(()), |reason| file.refuse(Route::Uring, reason))?;
+        // Last, so that a refused route destroys nothing.
+        if access.truncate {
+            file.plain().set_len(0).map_err(failed)?;
+        }
+        Ok(Arc::new(file))
+    }
+
+    /// The path that it was opened by.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// The file, through the page cache.
+    pub fn plain(&self) -> &File {
+        &self.cached.file
+    }
+
+    /// Its size now.
+    pub fn len_bytes(&self) -> Result<u64> {
+        self.plain().metadata().map(|metadata| metadata.len()).map_err(|cause| self.error(cause))
+    }
+
+    /// An error that names this file.
+    pub fn error(&self, problem: impl Display) -> Error {
+        file_error(&self.path, problem)
+    }
+
+    /// Makes what has been written durable. This blocks.
+    pub fn sync(&self) -> Result<()> {
+        self.plain().sync_all().map_err(|cause| self.error(format_args!("could not be synced: {cause}")))
+    }
+
+    /// The route to and from host memory.
+    pub fn choice(&self) -> Choice {
+        match (self.not_uring.get(), self.access.route) {
+            (Some(reason), _) => Choice { route: Route::Plain, reason: reason.clone() },
+            (None, Some(Route::Uring)) => Choice { route: Route::Uring, reason: "asked for".into() },
+            (None, _) => {
+                Choice { route: Route::Uring, reason: "the kernel and the file system allow it".into() }
+            }
+        }
+    }
+
+    /// The descriptor for io_uring, if that is the route.
+    pub(super) fn direct(&self) -> Option<&File> {
+        self.direct.as_ref().filter(|_| self.not_uring.get().is_none())
+    }
+
+    /// Gives up `route` for this file, which is an error if it was asked for.
+    pub(super) fn refuse(&self, route: Route, reason: &str) -> Result<()> {
+        if self.access.route == Some(route) {
+            return Err(self.error(format_args!("{route} was asked for, but {reason}")));
+        }
+        let _ = if route == Route::CuFile { &self.not_cufile } else { &self.not_uring }.set(reason.into());
+        Ok(())
+    }
+
+    /// Has later calls wait until `write` has no other holder.
+    pub(super) fn add_stray(&self, write: &Arc<()>) {
+        let mut strays = self.strays.lock();
+        if !strays.last().is_some_and(|last| last.as_ptr() == Arc::as_ptr(write)) {
+            strays.push(Arc::downgrade(write));
+        }
+    }
+
+    pub(super) fn has_strays(&self) -> bool {
+        let mut strays = self.strays.lock();
+        strays.retain(|write| write.strong_count() > 0);
+        !strays.is_empty()
+    }
+}

@@ -1,0 +1,285 @@
+//! Moves tensors that ranks share or interleave, so that each byte crosses the disk once.
+//!
+//! Their bytes are cut into **slabs**. In each round every rank reads or writes one slab, in long
+//! runs, and an all-to-all carries the bytes between the slabs and the ranks that have a claim on them.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use fanfold_actors::storage::{self, OpenFile, Place, Runs, Span};
+use fanfold_core::Result;
+use fanfold_core::memory::{Borrowed, BorrowedMut};
+use futures::future::join;
+
+use crate::Communicator;
+
+/// The slabs of a round together, and so the most that a rank sends or receives in it.
+const ROUND_BYTES: usize = 24 << 20;
+/// Less would not be worth a request to the disk.
+const SMALLEST_SLAB_BYTES: usize = 128 << 10;
+
+/// Bytes of a file that one rank loads into, or saves from, one of its places.
+#[derive(Clone, Copy)]
+pub(super) struct Claim {
+    pub rank: usize,
+    pub place: usize,
+    pub runs: Runs,
+}
+
+/// A tensor, and all ranks' claims on it in rank order. None is empty.
+pub(super) struct Claimed<'a> {
+    pub file: &'a Arc<OpenFile>,
+    pub name: &'a str,
+    pub claims: Vec<Claim>,
+}
+
+impl Claimed<'_> {
+    /// Whether each rank can go to the disk for its own claims, and no byte is moved twice.
+    fn is_apart(&self) -> bool {
+        let mut runs: Vec<_> = self.claims.iter().map(|claim| claim.runs).collect();
+        runs.sort_unstable();
+        runs.iter().all(|runs| runs.gap() == 0)
+            && runs.is_sorted_by(|one, next| one.extent().end <= next.extent().start)
+    }
+
+    fn claims_of(&self, rank: usize) -> &[Claim] {
+        let before = |rank| self.claims.partition_point(|claim| claim.rank < rank);
+        &self.claims[before(rank)..before(rank + 1)]
+    }
+}
+
+/// The part of a slab that lies in one tensor.
+struct Segment<'t> {
+    tensor: &'t Claimed<'t>,
+    bytes: Range<u64>,
+    /// Where it starts in the slab.
+    at: usize,
+}
+
+#[derive(Default)]
+struct Slab<'t> {
+    segments: Vec<Segment<'t>>,
+    len: usize,
+}
+
+/// What one claim has in one segment.
+struct Portion {
+    claim: Claim,
+    /// In the claim's place.
+    memory: Range<usize>,
+    origin: u64,
+    at: usize,
+}
+
+impl Portion {
+    fn in_slab(&self) -> impl Iterator<Item = Range<usize>> + use<> {
+        let at = self.at;
+        self.claim.runs.in_file(self.memory.clone(), self.origin).map(move |run| at + run.start..at + run.end)
+    }
+}
+
+impl<'t> Slab<'t> {
+    fn portions(&self, rank: usize) -> Vec<Portion> {
+        let mut portions = Vec::new();
+        for &Segment { tensor, ref bytes, at } in &self.segments {
+            let portion = |&claim: &Claim| Portion {
+                claim,
+                memory: claim.runs.in_memory(bytes),
+                origin: bytes.start,
+                at,
+            };
+            portions.extend(tensor.claims_of(rank).iter().map(portion));
+        }
+        portions
+    }
+
+    fn len_for(&self, rank: usize) -> usize {
+        self.portions(rank).iter().map(|portion| portion.memory.len()).sum()
+    }
+
+    fn spans<'b>(&self, mut bytes: &'b mut [u8], place: fn(&'b mut [u8]) -> Place<'b>) -> Vec<Span<'b>>
+    where
+        't: 'b,
+    {
+        let span = |segment: &Segment<'t>| {
+            let (Claimed { file, name, .. }, len) =
+                (segment.tensor, (segment.bytes.end - segment.bytes.start) as usize);
+            let own = bytes.split_off_mut(..len).expect("a slab's memory is as long as its segments");
+            Span { file, runs: Runs::one(segment.bytes.start, len), place: place(own), tensor: Some(name) }
+        };
+        self.segments.iter().map(span).collect()
+    }
+}
+
+/// One rank's part in a load or save.
+pub(super) struct Work<'t> {
+    own: Vec<Span<'t>>,
+    /// For each round, a slab for each rank.
+    slabs: Vec<Slab<'t>>,
+    places: Vec<Option<Place<'t>>>,
+    peers: Option<&'t Communicator>,
+    /// The first failure on this rank, which still takes its part in the rounds that are left.
+    outcome: Result<()>,
+}
+
+impl<'t> Work<'t> {
+    pub fn new(tensors: &'t [Claimed<'t>], places: Vec<Place<'t>>, peers: Option<&'t Communicator>) -> Self {
+        let (rank, world) = peers.map_or((0, 1), |comm| (comm.rank(), comm.world_size()));
+        let mut places: Vec<_> = places.into_iter().map(Some).collect();
+        let (apart, shared): (Vec<_>, Vec<_>) =
+            tensors.iter().partition(|tensor| peers.is_none() || tensor.is_apart());
+        let mut own = Vec::new();
+        for tensor in apart {
+            for claim in tensor.claims_of(rank) {
+                let place = places[claim.place].take().expect("a place has one claim");
+                own.push(Span { file: tensor.file, runs: claim.runs, place, tensor: Some(tensor.name) });
+            }
+        }
+        Self { own, slabs: cut(&shared, world), places, peers, outcome: Ok(()) }
+    }
+
+    /// The outer error is the network's, which all ranks see. The inner one is this rank's alone.
+    pub async fn load(mut self) -> Result<Result<()>> {
+        self.outcome = storage::read(std::mem::take(&mut self.own)).await;
+        let Some(comm) = self.peers else { return Ok(self.outcome) };
+        let (slabs, rank) = (std::mem::take(&mut self.slabs), comm.rank());
+        let [mut slab, mut next, mut outgoing, mut incoming] = [const { Vec::new() }; _];
+        let mut rounds = slabs.chunks(comm.world_size());
+        let mut current: Option<&[Slab]> = None;
+        loop {
+            // The disk is one round ahead of the network.
+            let ahead = rounds.next();
+            next.resize(ahead.map_or(0, |round| round[rank].len), 0);
+            let spans =
+                ahead.map(|round| round[rank].spans(&mut next, |bytes| BorrowedMut::from(bytes).into()));
+            let spread = async {
+                let Some(round) = current else { return Ok(()) };
+                self.spread(comm, round, &slab, &mut outgoing, &mut incoming).await
+            };
+            let (read, spread) = join(storage::read(spans.unwrap_or_default()), spread).await;
+            spread?;
+            self.note(read);
+            if ahead.is_none() {
+                return Ok(self.outcome);
+            }
+            (current, slab, next) = (ahead, next, slab);
+        }
+    }
+
+    async fn spread(
+        &mut self,
+        comm: &Communicator,
+        round: &[Slab<'_>],
+        slab: &[u8],
+        outgoing: &mut Vec<u8>,
+        incoming: &mut Vec<u8>,
+    ) -> Result<()> {
+        let (rank, own) = (comm.rank(), &round[comm.rank()]);
+        let counts: Vec<_> = (0..round.len()).map(|to| own.len_for(to)).collect();
+        outgoing.clear();
+        outgoing.reserve_exact(counts.iter().sum());
+        for portion in (0..round.len()).flat_map(|to| own.portions(to)) {
+            portion.in_slab().for_each(|run| outgoing.extend_from_slice(&slab[run]));
+        }
+        incoming.resize(round.iter().map(|slab| slab.len_for(rank)).sum(), 0);
+        comm.all_to_all_v(outgoing, &counts, incoming).await?;
+        let mut rest = &incoming[..];
+        for Portion { claim, memory, .. } in portions(round, rank) {
+            let bytes = rest.split_off(..memory.len()).expect("there is room for every portion");
+            let put = self.place(claim).put(memory.start, bytes).await;
+            self.note(put);
+        }
+        Ok(())
+    }
+
+    /// As [`Self::load`], the other way. The claims on a tensor must cover it exactly.
+    pub async fn save(mut self) -> Result<Result<()>> {
+        self.outcome = storage::write(std::mem::take(&mut self.own)).await;
+        let Some(comm) = self.peers else { return Ok(self.outcome) };
+        let slabs = std::mem::take(&mut self.slabs);
+        let [mut slab, mut next, mut outgoing, mut incoming] = [const { Vec::new() }; _];
+        let mut rounds = slabs.chunks(comm.world_size());
+        let mut behind: Option<&Slab> = None;
+        loop {
+            // The disk is one round behind the network.
+            let current = rounds.next();
+            let spans = behind.map(|own| own.spans(&mut slab, |bytes| Borrowed::from(&*bytes).into()));
+            let collect = async {
+                let Some(round) = current else { return Ok(()) };
+                self.collect(comm, round, &mut next, &mut outgoing, &mut incoming).await
+            };
+            let (written, collected) = join(storage::write(spans.unwrap_or_default()), collect).await;
+            collected?;
+            self.note(written);
+            let Some(round) = current else { return Ok(self.outcome) };
+            (behind, slab, next) = (Some(&round[comm.rank()]), next, slab);
+        }
+    }
+
+    async fn collect(
+        &mut self,
+        comm: &Communicator,
+        round: &[Slab<'_>],
+        slab: &mut Vec<u8>,
+        outgoing: &mut Vec<u8>,
+        incoming: &mut Vec<u8>,
+    ) -> Result<()> {
+        let (rank, own) = (comm.rank(), &round[comm.rank()]);
+        let counts: Vec<_> = round.iter().map(|slab| slab.len_for(rank)).collect();
+        outgoing.clear();
+        outgoing.reserve_exact(counts.iter().sum());
+        for Portion { claim, memory, .. } in portions(round, rank) {
+            let appended = self.place(claim).append_to(memory, outgoing).await;
+            self.note(appended);
+        }
+        // Short only after a failure, and then the files are thrown away.
+        outgoing.resize(counts.iter().sum(), 0);
+        incoming.resize(own.len, 0);
+        comm.all_to_all_v(outgoing, &counts, incoming).await?;
+        slab.resize(own.len, 0);
+        let mut rest = &incoming[..];
+        for run in (0..round.len()).flat_map(|from| own.portions(from)).flat_map(|portion| portion.in_slab())
+        {
+            let bytes = rest.split_off(..run.len()).expect("the claims cover the slab");
+            slab[run].copy_from_slice(bytes);
+        }
+        Ok(())
+    }
+
+    fn place(&mut self, claim: Claim) -> &mut Place<'t> {
+        self.places[claim.place].as_mut().expect("a place has one claim")
+    }
+
+    fn note(&mut self, outcome: Result<()>) {
+        if self.outcome.is_ok() {
+            self.outcome = outcome;
+        }
+    }
+}
+
+fn portions(round: &[Slab<'_>], rank: usize) -> Vec<Portion> {
+    round.iter().flat_map(|slab| slab.portions(rank)).collect()
+}
+
+/// Cuts what is claimed of `tensors` into whole rounds of slabs.
+fn cut<'t>(tensors: &[&'t Claimed<'t>], world: usize) -> Vec<Slab<'t>> {
+    let slab_bytes = (ROUND_BYTES / world).max(SMALLEST_SLAB_BYTES);
+    let mut slabs = Vec::<Slab>::new();
+    for &tensor in tensors {
+        let extents = tensor.claims.iter().map(|claim| claim.runs.extent());
+        let mut rest =
+            extents.reduce(|one, other| one.start.min(other.start)..one.end.max(other.end)).unwrap_or(0..0);
+        while !rest.is_empty() {
+            let Some(slab) = slabs.last_mut().filter(|slab| slab.len < slab_bytes) else {
+                slabs.push(Slab::default());
+                continue;
+            };
+            let len = (slab_bytes - slab.len).min((rest.end - rest.start) as usize);
+            slab.segments.push(Segment { tensor, bytes: rest.start..rest.start + len as u64, at: slab.len });
+            slab.len += len;
+            rest.start += len as u64;
+        }
+    }
+    slabs.resize_with(slabs.len().next_multiple_of(world), Slab::default);
+    slabs
+}
