@@ -6,14 +6,18 @@
 
 mod borrowed;
 mod cache;
+mod gate;
 mod heap;
 mod lease;
 mod mapping;
 mod owned;
 
+use std::sync::atomic::{AtomicU32, AtomicU64};
+
 pub use borrowed::{Borrowed, BorrowedMut, Buffers, Side};
 pub(crate) use cache::copy_around_cache;
 pub use cache::prefetch_to_write;
+pub use gate::{Gate, Pass};
 pub use heap::{Loan, attached, heap_file};
 pub use lease::{Deed, Lease, LenderHeap, Snapshot};
 pub use mapping::{MappedFile, sealed_file};

@@ -292,6 +292,11 @@ impl Port {
         self.link.as_ref()?.peer_heap()
     }
 
+    /// The way to the memory that the peer exposes to RDMA cards.
+    pub fn remote(&self) -> Option<fanfold_transports::rdma::Remote> {
+        self.link.as_ref()?.remote()
+    }
+
     /// Whether neither end has closed the conversation's lane or the link.
     pub fn is_open(&self, seat: Seat) -> bool {
         self.gone.is_none() && self.channels[seat].fault.is_none()

@@ -1,0 +1,388 @@
+//! A grant, as its owner keeps it: who holds it, what they have said, and taking it back.
+//!
+//! A grant **ends** at once, after which no access begins. Its pages come **back** later, when the last
+//! access that had begun is over, and only then is its claim let go.
+
+use std::collections::VecDeque;
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use fanfold_core::{Error, Result, WindowError};
+use fanfold_transports::rdma::Key;
+use parking_lot::{Mutex, MutexGuard};
+use tokio::runtime::Handle;
+use tokio::sync::Notify;
+use tokio::task::AbortHandle;
+
+use super::cards::Exposed;
+use super::place::Place;
+use super::pool::{Claim, Pool};
+use super::request::Voucher;
+use super::runs::{Pages, Runs};
+use super::visit::{Doorway, Entrance, Visitor};
+use super::{Party, Reach, Vigil, sleep};
+use crate::control;
+use crate::pipeline::Node;
+
+/// Far more than an owner that reads them falls behind by.
+const MOST_NOTICES: usize = 1 << 16;
+/// A holder tells nobody when it leaves a gate, so the owner looks: soon at first, and seldom if the
+/// holder has been stopped.
+const LOOKS: (Duration, Duration) = (Duration::from_millis(1), Duration::from_millis(64));
+/// A holder that is running leaves within one slice of its copy, which is sooner than a timer can ring.
+const EAGER_LOOKS: usize = 64;
+
+/// Why a grant ended.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Ending {
+    /// Every holder has finished.
+    Finished,
+    /// Its time ran out.
+    Expired,
+    /// Its owner took it back.
+    Revoked,
+    /// A holder went away without finishing, and no other is left. The error says which, and why.
+    HolderGone(Error),
+}
+
+impl fmt::Display for Ending {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Finished => f.write_str("its holders finished"),
+            Self::Expired => f.write_str("it expired"),
+            Self::Revoked => f.write_str("it was revoked"),
+            Self::HolderGone(cause) => cause.fmt(f),
+        }
+    }
+}
+
+/// What a holder has told a grant's owner.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Notice {
+    /// The holder's rank in its communicator. It means nothing for the other end of a connection.
+    pub from: usize,
+    /// What it said.
+    pub value: u64,
+}
+
+/// A rank of one node, by the node's number as an issuer.
+pub(super) type HolderId = (u64, usize);
+
+struct Holder {
+    id: HolderId,
+    reach: Arc<Reach>,
+    party: Party,
+    /// It has neither finished nor gone.
+    is_active: bool,
+    /// Kept until it has mapped the window, after which its data needs no answer.
+    vigil: Option<Vigil>,
+    exposed: Option<Exposed>,
+}
+
+impl Holder {
+    fn shut_out(&mut self) {
+        (self.vigil, self.exposed) = (None, None);
+    }
+}
+
+#[derive(Default)]
+struct State {
+    /// `None` once the pages are back.
+    claim: Option<Arc<Claim>>,
+    ending: Option<Ending>,
+    holders: Vec<Holder>,
+    /// The gates, each with its holder unless it is for the owner itself.
+    entrances: Vec<(Option<HolderId>, Entrance)>,
+    /// An error tells of a holder that has gone.
+    notices: VecDeque<Result<Notice, Box<Error>>>,
+    /// The first holder that went without finishing.
+    lost: Option<Error>,
+    expiry: Option<AbortHandle>,
+}
+
+/// See the [module](self).
+pub struct Granted {
+    pub(super) id: u64,
+    pub(super) pages: Pages,
+    pub(super) is_writable: bool,
+    state: Mutex<State>,
+    changed: Notify,
+    runtime: &'static Handle,
+}
+
+impl Granted {
+    /// Claims `runs` of `pool`, for no holder yet.
+    pub fn new(pool: &Arc<Pool>, runs: Runs, is_writable: bool) -> Result<Arc<Self>> {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(1);
+        let state = State { claim: Some(pool.claim(runs.clone(), is_writable)?), ..State::default() };
+        Ok(Arc::new(Self {
+            id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
+            pages: Pages::new(runs),
+            is_writable,
+            state: Mutex::new(state),
+            changed: Notify::new(),
+            runtime: control::runtime()?,
+        }))
+    }
+
+    /// The size of all its pages.
+    pub fn len_bytes(&self) -> usize {
+        self.pages.bytes()
+    }
+
+    /// Makes a rank of `node` a holder.
+    pub fn issue(self: &Arc<Self>, node: &Arc<Node>, party: Party) -> Result<Voucher> {
+        node.check_rank(party.rank)?;
+        let (reach, mut state) = (Reach::of(node), self.open_state(None)?);
+        let id = (reach.issuer, party.rank);
+        if state.holders.iter().all(|holder| holder.id != id) {
+            reach.enlist(party.rank, self);
+            let vigil = Some(Vigil::new(node, party.rank));
+            state.holders.push(Holder {
+                id,
+                reach,
+                party: party.clone(),
+                is_active: true,
+                vigil,
+                exposed: None,
+            });
+            self.changed.notify_waiters();
+        }
+        drop(state);
+        // The node reports only a departure that comes after the holder was enlisted.
+        if let Some(cause) = super::with_port(node, id.1, |port| port.gone().cloned()) {
+            _ = self.dismiss(id, Some(&cause), || ());
+            return Err(party.blame(cause));
+        }
+        Ok(Voucher { owner: node.rank(), issuer: id.0, grant: self.id })
+    }
+
+    /// The state, if the grant is still open to `holder`.
+    fn open_state(&self, holder: Option<HolderId>) -> Result<MutexGuard<'_, State>> {
+        let state = self.state.lock();
+        let is_active = |id| state.holders.iter().any(|holder| holder.id == id && holder.is_active);
+        match state.ending.is_none() && holder.is_none_or(is_active) {
+            true => Ok(state),
+            false => Err(WindowError::Revoked.into()),
+        }
+    }
+
+    /// The claim, for one access. The pages cannot come back while it is held.
+    pub(super) fn claim(&self, holder: Option<HolderId>) -> Result<Arc<Claim>> {
+        self.open_state(holder)?.claim.clone().ok_or(WindowError::Revoked.into())
+    }
+
+    /// Opens a gate for the process with this token, unless it has one, and hands it to `then`.
+    pub(super) fn admit<T>(
+        &self,
+        holder: Option<HolderId>,
+        token: Option<u64>,
+        then: impl FnOnce(&Entrance) -> T,
+    ) -> Result<T> {
+        let mut state = self.open_state(holder)?;
+        let known = state.entrances.iter().position(|(id, entrance)| *id == holder && entrance.is_for(token));
+        let index = known.unwrap_or(state.entrances.len());
+        if known.is_none() {
+            state.entrances.push((holder, Visitor::find(token).admit(self.id)?));
+        }
+        state
+            .holders
+            .iter_mut()
+            .filter(|known| Some(known.id) == holder)
+            .for_each(|known| known.vigil = None);
+        Ok(then(&state.entrances[index].1))
+    }
+
+    /// Lets a holder's cards reach the pages, if they can, and returns the pages' keys.
+    pub(super) async fn expose(&self, id: HolderId) -> Result<Option<Vec<Key>>> {
+        let keys = |fresh: Option<Exposed>| {
+            let mut state = self.open_state(Some(id))?;
+            let holder = state.holders.iter_mut().find(|holder| holder.id == id);
+            let exposed = &mut holder.expect("the grant is open to it").exposed;
+            *exposed = exposed.take().or(fresh);
+            Ok(exposed.as_ref().map(Exposed::keys))
+        };
+        if let Some(known) = keys(None)? {
+            return Ok(Some(known));
+        }
+        let claim = self.claim(Some(id))?;
+        let fresh = self.runtime.spawn_blocking(|| Exposed::new(claim)).await;
+        keys(fresh.map_err(|cause| Error::system("register a grant's pages", cause))?)
+    }
+
+    /// This process's own way to the pages, if they are in host memory.
+    pub(super) fn doorway(&self, holder: Option<HolderId>) -> Result<Option<Doorway>> {
+        let claim = self.claim(holder)?;
+        let Place::Host(window) = claim.place() else { return Ok(None) };
+        // SAFETY: the claim is let go only after every entrance is clear.
+        self.admit(holder, None, |entrance| Some(unsafe { entrance.doorway(window) }))
+    }
+
+    /// Queues a notice. `answer` runs before the owner can see it.
+    pub(super) fn notify(&self, holder: HolderId, value: u64, answer: impl FnOnce()) -> Result<()> {
+        let mut state = self.open_state(Some(holder))?;
+        if state.notices.len() >= MOST_NOTICES {
+            return Err(WindowError::UnreadNotices { most: MOST_NOTICES }.into());
+        }
+        state.notices.push_back(Ok(Notice { from: holder.1, value }));
+        answer();
+        drop(state);
+        self.changed.notify_waiters();
+        Ok(())
+    }
+
+    /// Shuts out a holder that has finished, or has gone for `cause`. The grant ends with its last holder.
+    /// `answer` runs before the owner can see that.
+    pub(super) fn dismiss(
+        self: &Arc<Self>,
+        id: HolderId,
+        cause: Option<&Error>,
+        answer: impl FnOnce(),
+    ) -> Result<()> {
+        let mut guard = self.open_state(Some(id))?;
+        let state = &mut *guard;
+        for holder in state.holders.iter_mut().filter(|holder| holder.id == id) {
+            holder.is_active = false;
+            holder.shut_out();
+            if let Some(cause) = cause.map(|cause| holder.party.blame(cause.clone())) {
+                state.lost.get_or_insert_with(|| cause.clone());
+                state.notices.push_back(Err(cause.into()));
+            }
+        }
+        state.entrances.iter().filter(|(holder, _)| *holder == Some(id)).for_each(|(_, gate)| gate.shut());
+        answer();
+        if state.holders.iter().all(|holder| !holder.is_active) {
+            let ending = state.lost.clone().map_or(Ending::Finished, Ending::HolderGone);
+            self.end_in(guard, ending);
+        } else {
+            self.changed.notify_waiters();
+        }
+        Ok(())
+    }
+
+    /// Ends the grant `after` so long, in place of any time that was set before.
+    pub fn expire_after(self: &Arc<Self>, after: Duration) -> Result<()> {
+        let (mut state, this, expiry) = (self.open_state(None)?, self.clone(), sleep(self.runtime, after));
+        let timer = self.runtime.spawn(async move {
+            expiry.await;
+            this.end(Ending::Expired);
+        });
+        state.expiry.replace(timer.abort_handle()).inspect(AbortHandle::abort);
+        Ok(())
+    }
+
+    /// Ends the grant, unless it has ended.
+    pub fn end(self: &Arc<Self>, ending: Ending) {
+        if let Ok(state) = self.open_state(None) {
+            self.end_in(state, ending);
+        }
+    }
+
+    fn end_in(self: &Arc<Self>, mut state: MutexGuard<'_, State>, ending: Ending) {
+        state.ending = Some(ending);
+        state.expiry.take().inspect(AbortHandle::abort);
+        state.entrances.iter().for_each(|(_, entrance)| entrance.shut());
+        for holder in &mut state.holders {
+            holder.shut_out();
+            holder.reach.delist(holder.id.1, self.id);
+        }
+        let is_back = Self::take_back(&mut state);
+        drop(state);
+        self.changed.notify_waiters();
+        if !is_back {
+            self.runtime.spawn(self.clone().watch_until_back());
+        }
+    }
+
+    fn take_back(state: &mut State) -> bool {
+        state.entrances.retain(|(_, entrance)| !entrance.is_clear());
+        if state.entrances.is_empty() {
+            state.claim = state.claim.take().and_then(|claim| Arc::try_unwrap(claim).err());
+        }
+        state.claim.is_none()
+    }
+
+    async fn watch_until_back(self: Arc<Self>) {
+        let (mut looks, mut pause) = (0, LOOKS.0);
+        while !Self::take_back(&mut self.state.lock()) {
+            looks += 1;
+            if looks <= EAGER_LOOKS {
+                tokio::task::yield_now().await;
+            } else {
+                tokio::time::sleep(pause).await;
+                pause = LOOKS.1.min(2 * pause);
+            }
+        }
+        self.changed.notify_waiters();
+    }
+
+    async fn until<T>(&self, mut look: impl FnMut(&mut State) -> Option<T>) -> T {
+        loop {
+            let changed = self.changed.notified();
+            if let Some(found) = look(&mut self.state.lock()) {
+                return found;
+            }
+            changed.await;
+        }
+    }
+
+    /// Like [`Self::until`], for what only a holder's request can bring about.
+    async fn until_told<T>(&self, mut look: impl FnMut(&mut State) -> Option<T>) -> T {
+        let (mut vigils, mut watched) = (Vec::new(), 0);
+        self.until(|state| {
+            look(state).or_else(|| {
+                vigils.extend(
+                    state.holders[watched..].iter().filter_map(|holder| holder.reach.vigil(holder.id.1)),
+                );
+                watched = state.holders.len();
+                None
+            })
+        })
+        .await
+    }
+
+    /// Resolves when the grant has ended.
+    pub(super) async fn ended(&self) {
+        self.until(|state| state.ending.as_ref().map(drop)).await
+    }
+
+    /// The next notice. It fails once for each holder that goes, and for good when the grant has ended.
+    pub async fn notified(&self) -> Result<Notice> {
+        self.until_told(|state| match (state.notices.pop_front(), &state.ending) {
+            (Some(notice), _) => Some(notice.map_err(|cause| *cause)),
+            (None, Some(Ending::HolderGone(cause))) => Some(Err(cause.clone())),
+            (None, ending) => ending.as_ref().map(|_| Err(WindowError::Revoked.into())),
+        })
+        .await
+    }
+
+    /// Resolves when the grant has ended and its pages are back. It fails if a holder stays inside its
+    /// gate for the whole of its timeout.
+    pub async fn returned(&self) -> Result<Ending> {
+        let ending = self.until_told(|state| state.ending.clone()).await;
+        loop {
+            let party = self.state.lock().holder_inside();
+            let after = party.as_ref().map_or(Duration::MAX, |party| party.timeout);
+            tokio::select! {
+                biased;
+                () = self.until(|state| state.claim.is_none().then_some(())) => return Ok(ending),
+                () = async { sleep(self.runtime, after).await } => {}
+            }
+            let still_inside = self.state.lock().holder_inside();
+            if let Some(party) = still_inside {
+                return Err(party.blame(Error::Timeout { rank: party.rank, entered: true, after }));
+            }
+        }
+    }
+}
+
+impl State {
+    fn holder_inside(&self) -> Option<Party> {
+        let id = self.entrances.iter().find_map(|(holder, _)| *holder)?;
+        self.holders.iter().find(|holder| holder.id == id).map(|holder| holder.party.clone())
+    }
+}

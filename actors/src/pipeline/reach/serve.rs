@@ -1,0 +1,182 @@
+//! The owner's side of an access. Each is a task on the control thread, so the application need not poll.
+
+use std::pin::pin;
+use std::sync::atomic::AtomicU64;
+use std::sync::{Arc, Weak};
+
+use fanfold_core::{DataType, Error, Result, ViewMut, WindowError};
+use futures::FutureExt;
+use futures::future::maybe_done;
+use tokio::sync::mpsc;
+
+use super::granted::{Granted, HolderId};
+use super::pipe::Pipe;
+use super::place::{Place, copy};
+use super::pool::Claim;
+use super::request::{Atomic, LONGEST_REQUEST_BYTES, Means, Opened, Request, UNASKED_BYTES, Verb, Way};
+use super::runs::{Run, Runs};
+use super::{Reach, WORD};
+use crate::nic::Knock;
+use crate::pipeline::Node;
+
+/// Ends when the node's NICs have.
+pub async fn run(node: Weak<Node>, reach: Arc<Reach>, mut knocks: mpsc::UnboundedReceiver<Knock>) {
+    while let Some(knock) = knocks.recv().await {
+        match knock {
+            Knock::Gone { peer, cause } => reach.part_with(peer, &cause),
+            Knock::Access { peer, lane } => {
+                let Some(node) = node.upgrade() else { continue };
+                let ((mut pipe, request_bytes), reach) =
+                    (Pipe::new(&node, peer, lane, None, None), reach.clone());
+                tokio::spawn(async move {
+                    let outcome = Access { pipe: &pipe, peer, request_bytes }.serve(&reach).await;
+                    pipe.end(outcome.as_ref().err());
+                });
+            }
+        }
+    }
+}
+
+struct Access<'a> {
+    pipe: &'a Pipe,
+    peer: usize,
+    request_bytes: usize,
+}
+
+impl Access<'_> {
+    async fn serve(&self, reach: &Reach) -> Result<()> {
+        let Request { voucher, verb } = self.read_request().await?;
+        let (granted, holder) = (reach.find(self.peer, voucher)?, (reach.issuer, self.peer));
+        let answer = match verb {
+            Verb::Open(dtype, means) => {
+                let opened = open(&granted, holder, dtype, means).await?;
+                let opened = postcard::to_stdvec(&opened).map_err(|cause| self.garbled(cause))?;
+                let answer = [&(opened.len() as u64).to_le_bytes()[..], &opened].concat();
+                self.expect(answer.len(), 0);
+                return self.pipe.write_all(&answer).await;
+            }
+            Verb::Get(runs) => {
+                let (claim, runs) = locate(&granted, Some(holder), &runs, false)?;
+                self.expect(runs.bytes().max(1), 0);
+                return match runs.bytes() {
+                    0 => self.pipe.write_all(&[0]).await,
+                    _ => unless_ended(&granted, self.pipe.write(&claim.place(), &runs)).await,
+                };
+            }
+            Verb::Put(runs) => {
+                let (claim, runs) = locate(&granted, Some(holder), &runs, true)?;
+                let is_asked_for = runs.bytes() > UNASKED_BYTES;
+                self.expect(WORD * (1 + usize::from(is_asked_for)), runs.bytes());
+                let put = async {
+                    if is_asked_for {
+                        self.pipe.write_word(0).await?;
+                    }
+                    self.pipe.read(&claim.place(), &runs).await
+                };
+                unless_ended(&granted, put).await?;
+                drop(claim);
+                return self.pipe.write_word(0).await;
+            }
+            Verb::Atomic(at, atomic) => change(&granted, Some(holder), at, atomic).await?,
+            Verb::Notify(value) => return self.tell(|answer| granted.notify(holder, value, answer)).await,
+            Verb::Finish => return self.tell(|answer| granted.dismiss(holder, None, answer)).await,
+        };
+        self.expect(WORD, 0);
+        self.pipe.write_word(answer).await
+    }
+
+    /// Has `news` send the answer before the owner hears of it, since the owner may then close or exit.
+    async fn tell(&self, news: impl FnOnce(&mut dyn FnMut()) -> Result<()>) -> Result<()> {
+        self.expect(WORD, 0);
+        let mut answer = pin!(maybe_done(self.pipe.write_word(0)));
+        news(&mut || _ = answer.as_mut().now_or_never())?;
+        answer.as_mut().await;
+        answer.take_output().unwrap_or(Ok(()))
+    }
+
+    async fn read_request(&self) -> Result<Request> {
+        if self.request_bytes > LONGEST_REQUEST_BYTES {
+            return Err(self.garbled("it is too long"));
+        }
+        let mut request = vec![0; self.request_bytes];
+        self.expect(0, 0);
+        self.pipe.read_all(&mut request).await?;
+        postcard::from_bytes(&request).map_err(|cause| self.garbled(cause))
+    }
+
+    fn expect(&self, answer_bytes: usize, data_bytes: usize) {
+        self.pipe.expect(answer_bytes, self.request_bytes + data_bytes);
+    }
+
+    fn garbled(&self, cause: impl std::fmt::Display) -> Error {
+        Error::system(format_args!("read rank {}'s access to a window", self.peer), cause)
+    }
+}
+
+/// A holder that has stalled must not keep the pages, so its access is broken off when the grant ends.
+async fn unless_ended(granted: &Granted, access: impl Future<Output = Result<()>>) -> Result<()> {
+    tokio::select! {
+        biased;
+        () = granted.ended() => Err(WindowError::Revoked.into()),
+        outcome = access => outcome,
+    }
+}
+
+async fn open(granted: &Granted, holder: HolderId, dtype: DataType, means: Means) -> Result<Opened> {
+    let (claim, pages) = (granted.claim(Some(holder))?, || granted.pages.clone());
+    claim.pool.check_type(dtype)?;
+    let way = match (means, claim.pool.in_heap()) {
+        (Means::Visit(token), Some(window)) => {
+            let gate = granted.admit(Some(holder), Some(token), |entrance| entrance.offset)?;
+            Way::Mapped { window, gate, pages: pages() }
+        }
+        (Means::Cards, _) => match granted.expose(holder).await? {
+            Some(keys) => Way::Exposed { keys, pages: pages() },
+            None => Way::Served,
+        },
+        _ => Way::Served,
+    };
+    Ok(Opened { len_bytes: granted.len_bytes(), is_writable: granted.is_writable, way })
+}
+
+/// Checks an access, and returns the claim to make it under and where its runs are in the window.
+pub fn locate(
+    granted: &Granted,
+    holder: Option<HolderId>,
+    runs: &Runs,
+    writes: bool,
+) -> Result<(Arc<Claim>, Runs)> {
+    let claim = granted.claim(holder)?;
+    if writes && !granted.is_writable {
+        return Err(WindowError::ReadOnly.into());
+    }
+    let (size, len) = (claim.pool.dtype().size(), granted.len_bytes());
+    if let Some(run) = runs.list().iter().find(|run| run.end() > len) {
+        return Err(WindowError::OutOfRange {
+            start: run.offset / size,
+            end: run.end() / size,
+            len: len / size,
+        }
+        .into());
+    }
+    Ok((claim, granted.pages.translate(runs)))
+}
+
+/// Applies an atomic. On the host it is the processor's own, as a holder that maps the window uses.
+pub async fn change(granted: &Granted, holder: Option<HolderId>, at: usize, atomic: Atomic) -> Result<u64> {
+    let (claim, runs) = locate(granted, holder, &Run { offset: at, len: WORD }.into(), true)?;
+    let (&[run], place) = (runs.list(), claim.place()) else { return Err(super::misaligned()) };
+    if let Place::Host(window) = place {
+        return window.word(run.offset).map(|word| atomic.apply(word)).ok_or_else(super::misaligned);
+    }
+    let _alone = claim.pool.atomics.lock().await;
+    let (mut word, whole) = ([0u64], Runs::from(Run { offset: 0, len: WORD }));
+    let host = Place::Host(ViewMut::from(&mut word[..]).into());
+    copy((&place, runs.cursor()), (&host, whole.cursor()), WORD, || Ok(())).await?;
+    let changed = AtomicU64::new(word[0]);
+    let held = atomic.apply(&changed);
+    word = [changed.into_inner()];
+    let host = Place::Host(ViewMut::from(&mut word[..]).into());
+    copy((&host, whole.cursor()), (&place, runs.cursor()), WORD, || Ok(())).await?;
+    Ok(held)
+}

@@ -1,0 +1,169 @@
+//! Holders and owners that are processes of their own, and are killed or stopped.
+
+use std::process::Command;
+use std::time::Duration;
+
+use fanfold::{Access, Communicator, Ending, Error, Grant, HostBuffer, Ticket, Window, WindowError};
+use fanfold_tests::polling::until;
+use fanfold_tests::processes::{Process, SECRET, place};
+use fanfold_tests::ranks::Rendezvous;
+use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
+
+use crate::{Host, builder, refusal, transports};
+
+const CHILD_TRANSPORT: &str = "FANFOLD_TEST_CHILD_TRANSPORT";
+const LEN: usize = 1 << 20;
+
+/// Runs `parent` as rank 0 on each transport, with `child` as rank 1 in a process of its own.
+pub fn with_child(child: impl FnOnce(&Communicator), parent: impl Fn(&str, &Communicator, Process)) {
+    if let Ok(transport) = std::env::var(CHILD_TRANSPORT) {
+        child(&builder(&transport).connect().wait().unwrap());
+        std::process::exit(0);
+    }
+    for transport in transports() {
+        let (rendezvous, mut command) =
+            (Rendezvous::reserve(), Command::new(std::env::current_exe().unwrap()));
+        command.args(["--exact", std::thread::current().name().unwrap(), "--nocapture"]);
+        command.env(CHILD_TRANSPORT, &transport);
+        let process = Process::start(&mut place(command, 1, 2, &rendezvous.address()));
+        let joining = builder(&transport).rank(0).world_size(2).rendezvous(rendezvous.address());
+        parent(&transport, &joining.secret(SECRET).connect().wait().unwrap(), process);
+    }
+}
+
+pub fn send_ticket(comm: &Communicator, grant: &Grant<u32>) {
+    let holder = 1 - comm.rank();
+    comm.send(&postcard::to_stdvec(&comm.ticket(grant, holder).unwrap()).unwrap(), holder).wait().unwrap();
+}
+
+pub fn receive_ticket(comm: &Communicator) -> Option<Ticket<u32>> {
+    Some(postcard::from_bytes(&comm.recv_vec(1 - comm.rank()).wait().ok()?.data).unwrap())
+}
+
+fn signal(process: &Process, signal: Signal) {
+    let pid = Pid::from_raw(process.id() as i32).unwrap();
+    kill_process(pid, signal).unwrap();
+    if signal == Signal::STOP {
+        assert!(waitpid(Some(pid), WaitOptions::UNTRACED).unwrap().unwrap().1.stopped());
+    }
+}
+
+/// For each ticket, puts until it is refused, and then says so.
+fn put_until_refused(comm: &Communicator) {
+    let data = HostBuffer::from_slice(&vec![7; LEN]).unwrap();
+    while let Some(ticket) = receive_ticket(comm) {
+        let remote = comm.open(&ticket).wait().unwrap();
+        let failure = std::iter::repeat_with(|| remote.put(&data, 0).wait()).find(Result::is_err);
+        assert_eq!(refusal(failure.unwrap()), WindowError::Revoked);
+        comm.send(&[0u8], 0).wait().unwrap();
+    }
+}
+
+/// Grants all of a window of zeros, and stops the holder once it is busy putting.
+fn stop_while_putting(comm: &Communicator, window: &Host<u32>, holder: &Process) -> Grant<u32> {
+    let grant = window.grant(.., Access::Write).unwrap();
+    send_ticket(&comm.with_timeout(Duration::from_millis(200)), &grant);
+    let (own, mut last) = (grant.open().unwrap(), [0]);
+    until(|| own.get(&mut last, LEN - 1).wait().is_ok() && last == [7]);
+    signal(holder, Signal::STOP);
+    grant
+}
+
+fn zeros() -> Host<u32> {
+    Window::new(HostBuffer::zeroed(LEN).unwrap()).unwrap()
+}
+
+/// Stops the holder in a put and revokes, until a stop has caught it where it could still write. Returns
+/// that grant, or `None` on a transport where it never can.
+fn catch_inside(
+    transport: &str,
+    comm: &Communicator,
+    window: &Host<u32>,
+    holder: &Process,
+) -> Option<Grant<u32>> {
+    for _ in 0..if transport == "shm" { 100 } else { 3 } {
+        let grant = stop_while_putting(comm, window, holder);
+        if let Err(cause) = grant.revoke().wait() {
+            assert!(matches!(cause, Error::Timeout { rank: 1, .. }) && transport == "shm", "{cause}");
+            assert!(matches!(refusal(window.read(..)), WindowError::InUse { .. }));
+            return Some(grant);
+        }
+        window.write(..).unwrap().fill(0);
+        signal(holder, Signal::CONT);
+        comm.recv(&mut [0u8], 1).wait().unwrap();
+        assert!(window.read(..).unwrap()[..] == vec![0; LEN]);
+    }
+    assert_ne!(transport, "shm", "no stop came during a copy");
+    None
+}
+
+/// Its short timeout is for the holder that is stopped, and a loaded machine may outlast it.
+fn returned(grant: &Grant<u32>) -> Ending {
+    until(|| grant.returned().wait().is_ok());
+    grant.returned().wait().unwrap()
+}
+
+#[test]
+fn a_stopped_holder_keeps_pages_only_while_it_could_still_write() {
+    with_child(put_until_refused, |transport, comm, holder| {
+        let window = zeros();
+        if let Some(grant) = catch_inside(transport, comm, &window, &holder) {
+            signal(&holder, Signal::CONT);
+            assert_eq!(returned(&grant), Ending::Revoked);
+            window.write(..).unwrap().fill(0);
+            comm.recv(&mut [0u8], 1).wait().unwrap();
+            assert!(window.read(..).unwrap()[..] == vec![0; LEN]);
+        }
+    });
+}
+
+#[test]
+fn the_end_of_the_link_frees_no_pages_but_the_death_of_the_holder_does() {
+    with_child(put_until_refused, |transport, comm, holder| {
+        let window = zeros();
+        if let Some(grant) = catch_inside(transport, comm, &window, &holder) {
+            comm.abort();
+            assert!(matches!(grant.returned().wait(), Err(Error::Timeout { rank: 1, .. })));
+            signal(&holder, Signal::KILL);
+            assert_eq!(returned(&grant), Ending::Revoked);
+            assert!(window.write(..).is_ok());
+        }
+    });
+}
+
+#[test]
+fn the_pages_of_a_holder_that_is_killed_in_a_put_come_back() {
+    with_child(put_until_refused, |_, comm, holder| {
+        let window = zeros();
+        let grant = stop_while_putting(comm, &window, &holder);
+        signal(&holder, Signal::KILL);
+        assert!(matches!(grant.notified().wait(), Err(Error::PeerGone { rank: 1, .. })));
+        assert!(matches!(returned(&grant), Ending::HolderGone(Error::PeerGone { rank: 1, .. })));
+        assert!(window.write(..).is_ok());
+    });
+}
+
+#[test]
+fn a_holder_hears_of_an_owner_that_is_stopped_or_killed() {
+    let grant_and_sleep = |comm: &Communicator| {
+        let window = zeros();
+        let grant = window.grant(.., Access::Write).unwrap();
+        send_ticket(comm, &grant);
+        std::thread::sleep(fanfold_tests::ranks::TIMEOUT);
+    };
+    with_child(grant_and_sleep, |transport, comm, owner| {
+        let (ticket, mut seen) = (receive_ticket(comm).unwrap(), [0]);
+        let remote = comm.open(&ticket).wait().unwrap();
+        remote.put(&[7], 5).wait().unwrap();
+        signal(&owner, Signal::STOP);
+        let hurried = comm.with_timeout(Duration::from_millis(50));
+        assert!(matches!(hurried.open(&ticket).wait(), Err(Error::Timeout { rank: 1, .. })));
+        if transport != "shm" {
+            signal(&owner, Signal::CONT);
+        }
+        remote.get(&mut seen, 5).wait().unwrap();
+        assert_eq!(seen, [7]);
+        signal(&owner, Signal::KILL);
+        until(|| matches!(remote.get(&mut seen, 5).wait(), Err(Error::PeerGone { rank: 1, .. })));
+    });
+}
