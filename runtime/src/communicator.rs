@@ -146,7 +146,11 @@ impl Communicator {
     /// Use a failed lane's id again only if every rank has seen the error: one that has not gets it at
     /// its next call there, for up to twenty minutes.
     pub fn lane(&self, id: u64) -> Self {
-        let lane = Lane::new(self.lane.node().clone(), LaneId { realm: Realm::Numbered, number: id });
+        self.in_lane(LaneId { realm: Realm::Numbered, number: id })
+    }
+
+    pub(crate) fn in_lane(&self, id: LaneId) -> Self {
+        let lane = Lane::new(self.lane.node().clone(), id);
         Self { lane: Arc::new(lane), origin: self.origin.clone(), ..*self }
     }
 

@@ -101,6 +101,14 @@ impl<T: Element> DeviceBuffer<T> {
     }
 }
 
+impl DeviceBuffer<u8> {
+    /// The same bytes as whole elements of `T`.
+    pub(crate) fn cast<T: Element>(self) -> DeviceBuffer<T> {
+        let len = self.len() / size_of::<T>();
+        DeviceBuffer::new(&self.gpu, self.storage, len)
+    }
+}
+
 macro_rules! readable {
     ($($name:ident $(<$life:lifetime>)?),*) => {$(
         impl<T: Element> $name<$($life,)? T> {

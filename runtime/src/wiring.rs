@@ -12,7 +12,7 @@ use futures::stream::FuturesUnordered;
 use rustix::io::Errno;
 use tokio::sync::{mpsc, oneshot};
 
-use crate::join::{Connection, Membership, Switchboard};
+use crate::join::{Connection, Membership, Roster, Switchboard};
 
 /// Runs on the control thread.
 pub(crate) fn start(membership: Membership) -> Result<(Arc<Node>, Opening)> {
@@ -28,6 +28,20 @@ pub(crate) fn start(membership: Membership) -> Result<(Arc<Node>, Opening)> {
     let (opened, outcomes) = mpsc::unbounded_channel();
     tokio::spawn(supply_links(rank, wiring, requests, switchboard, opened));
     Ok((node, Opening { missing: neighbours(rank, roster.world()).collect(), outcomes }))
+}
+
+/// Starts one end of a world of two, whose only link is made from `connection`.
+pub(crate) async fn pair(rank: usize, roster: Roster, connection: Connection) -> Result<Arc<Node>> {
+    let (node, wiring, _) = Node::start(Setup {
+        rank,
+        hosts: roster.memory_domains(),
+        crowded_here: roster.is_crowded(rank),
+        crowded_anywhere: false,
+        clock: Clock::Real,
+    })?;
+    let link = open(rank, 1 - rank, Ok(connection), &wiring).await?;
+    wiring.connect(1 - rank, Ok(link)).await;
+    Ok(node)
 }
 
 /// The links to a rank's neighbours, which go on opening if this is dropped.

@@ -37,13 +37,13 @@ pub(super) enum StoreAddress {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) enum Host {
+pub(crate) enum Host {
     Ip(IpAddr),
     Name(String),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) struct HostPort {
+pub(crate) struct HostPort {
     pub host: Host,
     pub port: u16,
 }

@@ -80,7 +80,7 @@ fn listen(settings: &Settings, callers: Callers) -> io::Result<TcpListener> {
 }
 
 /// Loopback counts only if it is proven: ranks with no `/proc` cannot tell that they share a host.
-fn own_addresses(proven: Option<IpAddr>) -> io::Result<Vec<IpAddr>> {
+pub(super) fn own_addresses(proven: Option<IpAddr>) -> io::Result<Vec<IpAddr>> {
     let running = if_addrs::get_if_addrs()?.into_iter().filter(|interface| interface.is_oper_up());
     let ips = running.map(|interface| interface.ip());
     let mut ips: Vec<_> = ips.filter(|&ip| !ip.is_loopback() || Some(ip) == proven).collect();

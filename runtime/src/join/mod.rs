@@ -18,6 +18,7 @@ mod member;
 mod rendezvous;
 mod roster;
 mod secret;
+mod service;
 mod settings;
 mod socket;
 mod succession;
@@ -32,6 +33,7 @@ use std::time::Duration;
 
 use fanfold_core::{Error, Result};
 
+pub(crate) use self::address::HostPort;
 use self::contact::{Callers, Contact};
 pub use self::encryption::Encryption;
 pub(crate) use self::endpoint::{Endpoint, Line};
@@ -40,6 +42,7 @@ pub(crate) use self::member::Member;
 pub(crate) use self::rendezvous::{Arrivals, Intake};
 pub(crate) use self::roster::Roster;
 use self::secret::{Key, Secret};
+pub(crate) use self::service::{Answering, Paired};
 use self::settings::{Allowed, Environment, Settings};
 pub(crate) use self::socket::Connection;
 use self::socket::Listeners;

@@ -122,6 +122,11 @@ impl Key {
             .insisting_on(self.encryption)
     }
 
+    /// A key that is good for connections to endpoints, and for no job.
+    pub fn for_services(&self) -> Self {
+        Self::new(&self.prove(b"connections to services")).insisting_on(self.encryption)
+    }
+
     pub fn prove(&self, statement: &[u8]) -> [u8; PROOF_BYTES] {
         let mut proof = [0; PROOF_BYTES];
         proof.copy_from_slice(hmac::sign(&self.hmac, statement).as_ref());

@@ -1,0 +1,278 @@
+//! One call, as its server goes through it, and what its handler sees of it.
+
+use std::any::Any;
+use std::cell::Cell;
+use std::fmt;
+use std::future::poll_fn;
+use std::marker::PhantomData;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::pin::pin;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::task::Poll;
+use std::time::Instant;
+
+use fanfold_actors::observe::Span;
+use fanfold_core::RpcError;
+use futures::future::{AbortHandle, try_join};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tokio::sync::{Semaphore, mpsc};
+
+use super::BoxError;
+use super::connection::Caller;
+use super::letter::{Reply, argument_lane, reply_lane};
+use super::parcel::{Incoming, MOST_INLINE_BYTES, Outgoing, shortened};
+use super::router::Route;
+use crate::{Peer, Steps, TraceContext};
+
+/// What the large replies to one caller may come to, from the start of their handlers until they have been
+/// delivered. Further calls of such methods wait.
+pub const REPLY_BUDGET_BYTES: usize = 64 << 20;
+/// So many always fit in it, however large.
+const LEAST_LARGE_REPLIES: usize = 16;
+
+thread_local! {
+    static TRACE: Cell<Option<TraceContext>> = const { Cell::new(None) };
+}
+
+/// The trace of the handler that this thread is polling. It passes through a process that records nothing.
+pub fn current_trace() -> Option<TraceContext> {
+    TRACE.get()
+}
+
+/// What a handler may know about its call.
+#[derive(Clone)]
+pub struct Context {
+    pub(super) caller: Arc<Caller>,
+    pub(super) deadline: Option<Instant>,
+    pub(super) trace: Option<TraceContext>,
+    pub(super) cancel: AbortHandle,
+}
+
+impl Context {
+    /// The peer that made the call, unless a rank did.
+    pub fn peer(&self) -> Option<&Peer> {
+        self.caller.party.peer.as_ref()
+    }
+
+    /// The rank that made the call, unless a peer did.
+    pub fn rank(&self) -> Option<usize> {
+        self.peer().is_none().then_some(self.caller.party.rank)
+    }
+
+    /// About when the caller gives up. The two ends' clocks need not agree.
+    pub fn deadline(&self) -> Option<Instant> {
+        self.deadline
+    }
+
+    /// The trace that the call is part of.
+    pub fn trace(&self) -> Option<TraceContext> {
+        self.trace
+    }
+
+    /// Whether the caller has given up or gone. The handler's future is then dropped, so this is for work
+    /// that it has passed to a thread.
+    pub fn is_cancelled(&self) -> bool {
+        self.cancel.is_aborted()
+    }
+}
+
+impl fmt::Debug for Context {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut debug = f.debug_struct("Context");
+        debug
+            .field("caller", &self.caller.party.name())
+            .field("deadline", &self.deadline)
+            .finish_non_exhaustive()
+    }
+}
+
+/// Where the handler of a [`Streaming`](super::Streaming) method puts its replies.
+///
+/// The stream ends when the handler has returned and this has been dropped, or when the handler fails.
+pub struct Replies<R> {
+    queue: mpsc::UnboundedSender<Result<Outgoing, RpcError>>,
+    window: Arc<Semaphore>,
+    caller: Arc<Caller>,
+    method: &'static str,
+    reply: PhantomData<fn(R)>,
+}
+
+impl<R: Serialize> Replies<R> {
+    /// Sends `reply` as it is now, once the reader has room for it. It fails if the call is over.
+    ///
+    /// # Cancel safety
+    ///
+    /// If it is dropped, nothing is sent.
+    pub fn send(&self, reply: &R) -> Steps<'_, ()> {
+        let parcel = Outgoing::encode(reply).map_err(RpcError::Reply);
+        Steps::new(async {
+            let failure = |cause| self.caller.party.failure(self.method, cause);
+            let parcel = parcel.map_err(failure)?;
+            self.window.acquire_many(parcel.cost()).await.map_err(|_| failure(RpcError::Cancelled))?.forget();
+            self.queue.send(Ok(parcel)).map_err(|_| failure(RpcError::Cancelled))
+        })
+    }
+}
+
+impl<R> fmt::Debug for Replies<R> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Replies").field(&self.method).finish()
+    }
+}
+
+/// A call that has come. Whatever finishes it with `Ok` has written its last letter.
+pub struct Job {
+    pub id: u64,
+    pub route: Arc<Route>,
+    pub context: Context,
+    /// Until it is received.
+    pub argument: Option<Incoming>,
+    /// A stream's.
+    pub window: Option<Arc<Semaphore>>,
+    pub span: Arc<Span>,
+}
+
+impl Job {
+    /// Runs a handler that has one reply.
+    pub async fn answer<A, R, F>(
+        mut self,
+        handler: impl FnOnce(A, Context) -> F + Send + 'static,
+    ) -> Result<(), RpcError>
+    where
+        A: DeserializeOwned,
+        R: Serialize,
+        F: Future<Output = Result<R, BoxError>> + Send,
+    {
+        let (caller, route) = (self.context.caller.clone(), self.route.clone());
+        // The size of a reply is known too late, so the method's recent ones stand in for it.
+        let expected = route.reply_bytes.load(Ordering::Relaxed);
+        let share = expected.min(REPLY_BUDGET_BYTES / LEAST_LARGE_REPLIES) as u32;
+        let _share = match expected > MOST_INLINE_BYTES {
+            true => caller.reply_budget.acquire_many(share).await.ok(),
+            false => None,
+        };
+        let (argument, context) = (self.receive().await?, self.context.clone());
+        let work = async move {
+            let reply = start(argument, context, handler)?.await.map_err(failed)?;
+            Outgoing::encode(&reply).map_err(|cause| RpcError::Reply(shortened(cause)))
+        };
+        let reply = self.run(work).await?;
+        if reply.len_bytes().max(expected) > MOST_INLINE_BYTES {
+            route.reply_bytes.store(reply.len_bytes().max(expected - expected / 16), Ordering::Relaxed);
+        }
+        self.deliver(reply, true).await
+    }
+
+    /// Runs a handler that streams its replies.
+    pub async fn stream<A, R, F>(
+        mut self,
+        handler: impl FnOnce(A, Context, Replies<R>) -> F + Send + 'static,
+    ) -> Result<(), RpcError>
+    where
+        A: DeserializeOwned,
+        R: 'static,
+        F: Future<Output = Result<(), BoxError>> + Send,
+    {
+        let (argument, context) = (self.receive().await?, self.context.clone());
+        let (queue, mut queued) = mpsc::unbounded_channel();
+        let (window, caller) = (self.window.clone().ok_or(RpcError::Stopped)?, context.caller.clone());
+        let replies =
+            Replies { queue: queue.clone(), window, caller, method: self.route.name, reply: PhantomData };
+        let work = async move {
+            start(argument, context, |argument, context| handler(argument, context, replies))?
+                .await
+                .map_err(failed)
+        };
+        let produce = async {
+            let queue = queue;
+            // The failure takes its place after the replies before it.
+            _ = self.run(work).await.map_err(|cause| queue.send(Err(cause)));
+            Ok(())
+        };
+        let forward = async {
+            while let Some(reply) = queued.recv().await {
+                self.deliver(reply?, false).await?;
+            }
+            Ok(())
+        };
+        try_join(produce, forward).await?;
+        self.context.caller.outbox.lock().say(&Reply::End { id: self.id, failure: None });
+        Ok(())
+    }
+
+    async fn receive(&mut self) -> Result<Incoming, RpcError> {
+        let (mut argument, caller) = (self.argument.take().ok_or(RpcError::Stopped)?, &self.context.caller);
+        if argument.has_messages() {
+            let receiving =
+                argument.receive(&caller.party, argument_lane(self.id), caller.shared.gpu.as_ref());
+            Box::pin(receiving).await.map_err(|cause| caller.not_moved(cause))?;
+        }
+        Ok(argument)
+    }
+
+    /// Runs the user's code: within the call's span, where its pace says, and with its panics caught.
+    async fn run<T: Send + 'static>(
+        &self,
+        work: impl Future<Output = Result<T, RpcError>> + Send + 'static,
+    ) -> Result<T, RpcError> {
+        let (span, trace) = (self.span.clone(), self.context.trace);
+        let guarded = async move {
+            let mut work = pin!(work);
+            poll_fn(|cx| {
+                let outer = TRACE.replace(trace);
+                let polled = catch_unwind(AssertUnwindSafe(|| span.within(|| work.as_mut().poll(cx))));
+                TRACE.set(outer);
+                polled.unwrap_or_else(|panic| Poll::Ready(Err(panicked(panic))))
+            })
+            .await
+        };
+        self.route.pace.run(self.context.caller.shared.threads.as_ref(), guarded).await
+    }
+
+    /// Sends a reply, and the call's last letter if it `is_only`.
+    async fn deliver(&self, mut reply: Outgoing, is_only: bool) -> Result<(), RpcError> {
+        let (id, caller) = (self.id, &*self.context.caller);
+        let label = reply.label(&caller.letterbox, &caller.lender);
+        let (has_leases, has_messages) = (label.has_leases(), label.has_messages());
+        let head =
+            if is_only && !has_messages { Reply::Only { id, label } } else { Reply::Item { id, label } };
+        caller.outbox.lock().write(&head, reply.inline(), has_leases);
+        if has_messages {
+            caller.outbox.lock().flush();
+            Box::pin(reply.send(&caller.party, reply_lane(id)))
+                .await
+                .map_err(|cause| caller.not_moved(cause))?;
+            if is_only {
+                caller.outbox.lock().say(&Reply::End { id, failure: None });
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Decodes the argument, and calls the handler.
+fn start<A: DeserializeOwned, F>(
+    argument: Incoming,
+    context: Context,
+    handler: impl FnOnce(A, Context) -> F,
+) -> Result<F, RpcError> {
+    Ok(handler(argument.decode(context.caller.shared.gpu.clone()).map_err(RpcError::Argument)?, context))
+}
+
+/// A handler's error, with its causes.
+pub fn failed(error: BoxError) -> RpcError {
+    let mut text = error.to_string();
+    for cause in std::iter::successors(error.source(), |cause| cause.source()).map(ToString::to_string) {
+        if !text.contains(&cause) {
+            text = format!("{text}: {cause}");
+        }
+    }
+    RpcError::Handler(shortened(text))
+}
+
+pub fn panicked(panic: Box<dyn Any + Send>) -> RpcError {
+    let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
+    RpcError::Panicked(shortened(text.unwrap_or("with no message").into()))
+}
