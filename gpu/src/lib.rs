@@ -1,10 +1,18 @@
 //! GPU devices and their kernels.
 //!
-//! The driver is loaded at run time and the kernels are embedded, so building needs no toolkit.
+//! NVIDIA's driver is loaded at run time and the kernels are embedded, so building needs no toolkit.
+//! The feature `hip` adds AMD GPUs. Only `driver` and `kernels/platform.h` tell the two apart.
 
-mod cuda;
 pub mod cufile;
 pub mod cupti;
+mod device;
+mod driver;
+mod interop;
 pub mod kernel;
+mod memory;
+mod stream;
 
-pub use cuda::{Device, Event, Memory, Stream};
+pub use device::Device;
+pub use driver::Backend;
+pub use memory::{Access, Exported, FreesPaused, Kind, Memory, Segment, process_id};
+pub use stream::{Event, Priority, Stream};

@@ -4,15 +4,13 @@ mod gpu_checks;
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
-use std::ffi::{c_char, c_void};
 use std::sync::Arc;
 use std::task::{Context, Wake, Waker};
 use std::time::{Duration, Instant};
 
 use fanfold::{DeviceBuffer, Gpu};
-use fanfold_actors::gpu::{Completion, DeviceRegion, DeviceStorage, GpuActor, reduce};
-use fanfold_core::{DataType, ReduceOp, Result};
-use fanfold_gpu::kernel::{self, Arguments, Reduction};
+use fanfold_actors::gpu::{Completion, DeviceRegion, DeviceStorage, GpuActor, Operand, Reduce, reduce};
+use fanfold_core::{DataType, ReduceOp, Result, Width};
 use fanfold_tests::driver::{self, StandIn};
 use futures::FutureExt;
 use futures::executor::block_on;
@@ -103,12 +101,12 @@ fn a_late_kernel_cannot_write_to_a_buffer_that_was_taken_back() {
     let late = sum(1, &[DeviceRegion::claim(loan.token()).unwrap(), theirs]).unwrap();
 
     drop(loan);
+    let old = storage.unmoved(0..4).address();
     storage.region_mut(0..4).unwrap().write(&9u32.to_ne_bytes()).unwrap();
-    assert_eq!(own.allocations(), 2);
+    assert_ne!(storage.unmoved(0..4).address(), old);
     peer.resume();
     block_on(late).unwrap();
     assert_eq!(download::<u32>(&storage.region(0..4).unwrap()), [9]);
-    assert_eq!(own.allocations(), 1);
 }
 
 #[test]
@@ -139,7 +137,7 @@ fn a_fault_fails_the_calls_on_its_gpu_and_no_others() {
     assert!((&mut doomed[0]).now_or_never().is_none());
     bad.resume();
     for completion in doomed {
-        assert_fails(block_on(completion), &format!("GPU {}: could not finish a kernel", bad.0));
+        assert_fails(block_on(completion), &format!("GPU {}: could not finish its work", bad.0));
     }
     assert_fails(sum(0, &regions), "CUDA_ERROR_ILLEGAL_ADDRESS");
     assert_fails(regions[0].read(&mut [0; 4]), "CUDA_ERROR_ILLEGAL_ADDRESS");
@@ -202,7 +200,10 @@ fn a_steady_call_allocates_nothing() {
         let call = || {
             let loans = regions.each_ref().map(|region| region.lend(true));
             let claimed = loans.each_ref().map(|loan| DeviceRegion::claim(loan.token()).unwrap());
-            let mut completion = sum(0, &claimed).unwrap();
+            let (sources, targets) = (&claimed.clone().map(Operand::from), &claimed);
+            let (dtype, op, width) = (DataType::U32, ReduceOp::Sum, Width::Element);
+            let sum = Reduce { dtype, op, world: 2, count: 1, sources, targets, width };
+            let mut completion = regions[0].gpu().reduce(&sum).unwrap();
             if !sleeps {
                 eventually(|| completion.is_done().is_some());
             }
@@ -216,36 +217,5 @@ fn a_steady_call_allocates_nothing() {
             ALLOCATIONS.get() == before
         };
         assert!((0..20).any(clean_round));
-    }
-}
-
-/// Runs one thread of a huge grid over address space that is otherwise never touched.
-#[test]
-fn the_kernel_counts_past_32_bits() {
-    type Find = unsafe extern "C" fn(*const c_char) -> *const c_void;
-    type Run = unsafe extern "C" fn(*const c_void, *const Arguments, u64, u64);
-    const FAR: usize = 1 << 32;
-
-    // An offset of 1 between the ranks rules vectors out.
-    for (offset, threads) in [(0, FAR / 16), (1, FAR)] {
-        let mut memory = vec![0u8; FAR + 64];
-        let start = memory.as_ptr().align_offset(16);
-        let places = [start + FAR, start + FAR + 16 + offset];
-        (memory[places[0]], memory[places[1]]) = (3, 4);
-        let base = memory.as_mut_ptr() as u64;
-        let blocks = places.map(|place| base + (place - FAR) as u64).map(|block| (block, block));
-        let reduction = Reduction::new(DataType::U8, ReduceOp::Sum, FAR + 16, blocks.into_iter()).unwrap();
-        // SAFETY: the signatures are those in host.cpp, and both blocks lie inside `memory`.
-        unsafe {
-            let kernel =
-                driver::load().get::<Find>("find_kernel").unwrap()(kernel::name(DataType::U8).as_ptr());
-            driver::load().get::<Run>("run_kernel").unwrap()(
-                kernel,
-                reduction.arguments(),
-                1,
-                threads as u64,
-            );
-        }
-        assert_eq!(places.map(|place| memory[place]), [7, 7]);
     }
 }

@@ -1,20 +1,20 @@
-//! A kernel in flight, and the future of its end.
+//! Work in flight, and the future of its end.
 
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
-use fanfold_core::Result;
+use fanfold_core::{Error, Result};
 use fanfold_gpu::{Device, Event, Stream};
 use futures::task::AtomicWaker;
 use parking_lot::Mutex;
-use tokio::sync::mpsc::error::TrySendError;
+use tokio::task::JoinHandle;
 
-use super::GpuActor;
-use super::region::Allocation;
+use super::queue::Queue;
+use super::region::Claim;
 use crate::control;
 
-/// What a kernel needs until it ends. It is used again and again, so launching allocates nothing.
+/// What work needs until it ends. It is used again and again, so launching allocates nothing.
 pub(super) struct Launch {
     event: Event,
     waker: AtomicWaker,
@@ -23,32 +23,38 @@ pub(super) struct Launch {
 
 #[derive(Default)]
 struct Progress {
-    memory: Vec<Arc<Allocation>>,
+    memory: Vec<Claim>,
     outcome: Option<Result<()>>,
 }
 
 impl Launch {
-    pub(super) fn new(device: &'static Device) -> Result<Self> {
+    pub fn new(device: &'static Device) -> Result<Self> {
         Ok(Self { event: Event::new(device)?, waker: AtomicWaker::new(), progress: Mutex::default() })
     }
 
-    /// Holds `memory` until the kernel that was just queued on `stream` has ended.
-    pub(super) fn begin(&mut self, stream: &Stream, memory: impl Iterator<Item = Arc<Allocation>>) {
-        let progress = self.progress.get_mut();
-        progress.outcome = None;
-        progress.memory.extend(memory);
-        if let Err(error) = stream.record(&mut self.event) {
+    pub fn reset(&self) {
+        self.progress.lock().outcome = None;
+    }
+
+    /// Holds memory until the work has ended.
+    pub fn hold(&self, claim: Claim) {
+        self.progress.lock().memory.push(claim);
+    }
+
+    /// Marks the end of the work, which has all been queued on `stream`.
+    pub fn seal(&self, stream: &Stream) {
+        if let Err(error) = stream.record(&self.event) {
             self.end(Err(error));
         }
     }
 
-    /// Sleeps until the kernel has ended.
-    pub(super) fn wait(&self) {
+    /// Sleeps until the work has ended.
+    pub fn wait(&self) {
         self.end(self.event.wait());
     }
 
     /// Records the outcome, unless there is one already, and wakes whoever waits for it.
-    pub(super) fn end(&self, outcome: Result<()>) {
+    pub fn end(&self, outcome: Result<()>) {
         self.progress.lock().end(outcome);
         self.waker.wake();
     }
@@ -71,7 +77,7 @@ impl Progress {
     fn end(&mut self, outcome: Result<()>) {
         match self.outcome.get_or_insert(outcome) {
             Ok(()) => self.memory.clear(),
-            // Nothing says that the kernel has stopped, so its memory must never be reused.
+            // Nothing says that the work has stopped, so its memory must never be reused.
             Err(_) => self.memory.drain(..).for_each(std::mem::forget),
         }
     }
@@ -79,47 +85,59 @@ impl Progress {
 
 impl Drop for Progress {
     fn drop(&mut self) {
-        // Anything still held belongs to a kernel that nobody saw end.
+        // Anything still held belongs to work that nobody saw end.
         self.memory.drain(..).for_each(std::mem::forget);
     }
 }
 
-/// The end of a kernel.
+/// The end of some work on a GPU.
 ///
 /// # Cancel safety
 ///
-/// Dropping it does not stop the kernel, whose memory stays allocated until it ends.
-#[must_use = "the kernel's output is not ready until this completes"]
-pub struct Completion {
-    /// Absent if there was nothing to launch.
-    kernel: Option<(GpuActor, Arc<Launch>)>,
-    /// Whether the kernel is known to have ended, or the actor's task has been asked to see to it.
-    seen_to: bool,
+/// Dropping it does not stop the work, whose memory stays allocated until it ends.
+#[must_use = "the work's output is not ready until this completes"]
+pub struct Completion(Awaited);
+
+enum Awaited {
+    Queued {
+        queue: Arc<Queue>,
+        launch: Arc<Launch>,
+        /// Whether the work is known to have ended, or the queue's task has been asked to see to it.
+        seen_to: bool,
+    },
+    /// The application's own work, which may take any time and so must hold up no queue.
+    Foreign { events: Vec<Arc<Event>>, sleeper: Option<JoinHandle<Result<()>>> },
 }
 
 impl Completion {
-    pub(super) fn new(kernel: Option<(GpuActor, Arc<Launch>)>) -> Self {
-        Self { kernel, seen_to: false }
+    pub(super) fn queued(queue: Arc<Queue>, launch: Arc<Launch>) -> Self {
+        Self(Awaited::Queued { queue, launch, seen_to: false })
     }
 
-    /// The kernel's outcome, if it has ended. This is one event query, and registers no waker.
+    /// Done once all of `events` have passed.
+    pub fn of(events: Vec<Arc<Event>>) -> Self {
+        Self(Awaited::Foreign { events, sleeper: None })
+    }
+
+    /// The outcome, if the work has ended. This only asks the driver, and registers no waker.
     pub fn is_done(&mut self) -> Option<Result<()>> {
-        let outcome = self.kernel.as_ref().map_or(Some(Ok(())), |(_, launch)| launch.outcome());
-        self.seen_to |= outcome.is_some();
-        outcome
+        match &mut self.0 {
+            Awaited::Queued { launch, seen_to, .. } => launch.outcome().inspect(|_| *seen_to = true),
+            Awaited::Foreign { events, .. } => {
+                match events.iter().map(|event| event.has_passed()).find(|passed| *passed != Ok(true)) {
+                    Some(Ok(_)) => None,
+                    Some(Err(error)) => Some(Err(error)),
+                    None => Some(Ok(())),
+                }
+            }
+        }
     }
 
     fn hand_to_actor(&mut self) {
-        let Some((gpu, launch)) = self.kernel.as_ref().filter(|_| !self.seen_to) else { return };
-        self.seen_to = true;
-        let mailbox = gpu.0.actor.mailbox();
-        // A closed mailbox means that the task has died, and then its supervisor ends every launch.
-        if let Err(TrySendError::Full(launch)) = mailbox.try_send(Arc::clone(launch)) {
-            let mailbox = mailbox.clone();
-            match control::runtime() {
-                Ok(runtime) => drop(runtime.spawn(async move { mailbox.send(launch).await })),
-                Err(error) => launch.end(Err(error)),
-            }
+        if let Awaited::Queued { queue, launch, seen_to } = &mut self.0
+            && !std::mem::replace(seen_to, true)
+        {
+            queue.watch(launch);
         }
     }
 }
@@ -128,12 +146,29 @@ impl Future for Completion {
     type Output = Result<()>;
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<()>> {
-        if let Some((_, launch)) = &self.kernel {
+        if let Awaited::Queued { launch, .. } = &self.0 {
             launch.waker.register(cx.waker());
         }
-        let outcome = self.is_done();
+        if let Some(outcome) = self.is_done() {
+            return Poll::Ready(outcome);
+        }
         self.hand_to_actor();
-        outcome.map_or(Poll::Pending, Poll::Ready)
+        let Awaited::Foreign { events, sleeper } = &mut self.0 else { return Poll::Pending };
+        // The application may record an event again, so what the sleeper saw pass is forgotten.
+        let mut thread = match sleeper.take() {
+            Some(thread) => thread,
+            None => {
+                let events = events.clone();
+                control::runtime()?.spawn_blocking(move || events.iter().try_for_each(|event| event.wait()))
+            }
+        };
+        let Poll::Ready(outcome) = Pin::new(&mut thread).poll(cx) else {
+            *sleeper = Some(thread);
+            return Poll::Pending;
+        };
+        outcome.map_err(|cause| Error::system("wait for a GPU", cause))??;
+        events.clear();
+        Poll::Ready(Ok(()))
     }
 }
 

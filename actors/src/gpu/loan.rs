@@ -4,11 +4,12 @@ use std::hash::{BuildHasher, RandomState};
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, LazyLock};
 
+use fanfold_gpu::Access;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
 use super::DeviceRegion;
-use super::region::Allocation;
+use super::region::{Allocation, access};
 
 struct Ledger {
     /// Starts at random among 2^64, so a token means nothing in another process, and never repeats.
@@ -24,26 +25,28 @@ static LEDGER: LazyLock<Mutex<Ledger>> = LazyLock::new(|| {
 /// While this lives, its region can be [claimed](DeviceRegion::claim) within this process.
 ///
 /// If it is dropped or leaked without being [settled](Self::settle), a peer's kernel may still use
-/// the memory, so the buffer moves before it is next touched.
+/// the memory, so the buffer moves before it is next touched. If that peer could be in another
+/// process, the memory is never handed out again.
 pub struct DeviceLoan {
     token: u64,
     allocation: Arc<Allocation>,
-    writable: bool,
+    access: Access,
+    is_settled: bool,
 }
 
 impl DeviceRegion {
     /// Lends this region. Borrowers may write to it if both it and the loan are `writable`.
     pub fn lend(&self, writable: bool) -> DeviceLoan {
         let mut region = self.clone();
-        region.writable &= writable;
-        let (allocation, writable) = (Arc::clone(&self.allocation), region.writable);
-        allocation.loans(writable).fetch_add(1, Ordering::Relaxed);
+        region.access = access(writable && self.is_writable());
+        let (allocation, access) = (Arc::clone(&self.allocation), region.access);
+        allocation.loans(access).fetch_add(1, Ordering::Relaxed);
 
         let mut ledger = LEDGER.lock();
         let token = ledger.last_token.wrapping_add(1);
         ledger.last_token = token;
         ledger.lent.insert(token, region);
-        DeviceLoan { token, allocation, writable }
+        DeviceLoan { token, allocation, access, is_settled: false }
     }
 
     /// The region lent under `token`, unless its loan has ended or is another process's.
@@ -59,8 +62,9 @@ impl DeviceLoan {
     }
 
     /// Ends the loan of a call that has finished: nobody touches the region any more.
-    pub fn settle(self) {
-        self.allocation.loans(self.writable).fetch_sub(1, Ordering::Release);
+    pub fn settle(mut self) {
+        self.is_settled = true;
+        self.allocation.loans(self.access).fetch_sub(1, Ordering::Release);
     }
 }
 
@@ -69,5 +73,11 @@ impl Drop for DeviceLoan {
         let region = LEDGER.lock().lent.remove(&self.token);
         // Outside the lock, since this may be the last handle to an actor.
         drop(region);
+        if let Some(segment) = self.allocation.memory().map(|memory| memory.segment())
+            && segment.is_exported()
+            && !self.is_settled
+        {
+            segment.retire();
+        }
     }
 }

@@ -1,47 +1,44 @@
-//! The actor that owns a stream of a GPU, and the memory that its kernels work on.
+//! The actors that own a GPU's streams, and the memory that their work is on.
 //!
-//! A caller takes the actor's turn, launches in place and gets a [`Completion`], which asks the
-//! kernel's event directly. Only a completion that goes to sleep or is dropped early mails its
-//! launch to the actor's task, which sleeps in the driver until the kernel ends.
+//! A caller takes a queue's turn, launches in place and gets a [`Completion`], which asks the work's
+//! event directly. Only a completion that goes to sleep or is dropped early mails its launch to the
+//! queue's task, which sleeps in the driver until the work ends.
 
+mod batch;
 mod completion;
-mod launch;
+mod host;
 mod loan;
+mod queue;
 mod region;
+mod shared;
+mod storage;
 
-use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
-use fanfold_core::{Error, Result};
-pub use fanfold_gpu::kernel::MAX_RANKS;
-use fanfold_gpu::{Device, Stream};
-use tokio::sync::{mpsc, oneshot};
+use fanfold_core::Result;
+pub use fanfold_gpu::kernel::MAX_OPERANDS as MAX_RANKS;
+use fanfold_gpu::{Device, Priority, Stream};
 
+pub use self::batch::{Batch, Operand, Reduce, reduce};
 pub use self::completion::Completion;
-use self::completion::Launch;
-pub use self::launch::reduce;
+pub use self::host::PinnedChunk;
 pub use self::loan::DeviceLoan;
-pub use self::region::{DeviceRegion, DeviceStorage};
-use crate::actor::{Actor, Behaviour};
-use crate::control;
+use self::queue::{Queue, Traffic};
+pub use self::region::DeviceRegion;
+pub use self::shared::SharedRegion;
+pub use self::storage::DeviceStorage;
 
-/// A handle to a GPU actor.
+/// A handle to a set of streams on one GPU.
 #[derive(Clone)]
-pub struct GpuActor(Arc<Shared>);
+pub struct GpuActor(Arc<Streams>);
 
-struct Shared {
-    actor: Arc<Actor<Launcher>>,
-    /// Kernels are queued only in a turn. Copies take none: they block, and turns must be short.
-    stream: Stream,
-}
-
-/// The actor's state.
-struct Launcher {
-    ordinal: usize,
-    /// Those that nobody else holds are free to use again.
-    launches: Vec<Arc<Launch>>,
-    /// Set once the actor's task has died.
-    failure: Option<Error>,
+/// Each starts when first used, since a GPU has few hardware queues to share among its streams.
+struct Streams {
+    device: &'static Device,
+    /// By [`Traffic`].
+    queues: [OnceLock<Arc<Queue>>; 4],
+    /// For copies that block their caller.
+    blocking: OnceLock<Stream>,
 }
 
 impl GpuActor {
@@ -50,51 +47,29 @@ impl GpuActor {
         Device::count()
     }
 
-    /// Starts an actor with a new stream on the GPU numbered `ordinal`.
+    /// New streams on the GPU numbered `ordinal`.
     pub fn open(ordinal: usize) -> Result<Self> {
-        let stream = Stream::new(Device::open(ordinal)?)?;
-        let state = Launcher { ordinal, launches: Vec::new(), failure: None };
-        let mut started = Ok(());
-        let actor = Actor::spawn(control::runtime()?, state, |_, mail| {
-            // The driver has no descriptor to wait on, and the control thread must never block.
-            let (ended, outcome) = oneshot::channel();
-            let watcher = move || drop(ended.send(catch_unwind(AssertUnwindSafe(|| watch(mail)))));
-            started =
-                std::thread::Builder::new().name(format!("fanfold-gpu{ordinal}")).spawn(watcher).map(drop);
-            async {
-                if let Ok(Err(panic)) = outcome.await {
-                    resume_unwind(panic);
-                }
-            }
-        });
-        started.map_err(|cause| Error::system("start a GPU's thread", cause))?;
-        Ok(Self(Arc::new(Shared { actor, stream })))
+        let (queues, blocking) = Default::default();
+        Ok(Self(Arc::new(Streams { device: Device::open(ordinal)?, queues, blocking })))
     }
 
     /// The GPU.
     pub fn device(&self) -> &'static Device {
-        self.0.stream.device()
+        self.0.device
+    }
+
+    fn queue(&self, traffic: Traffic) -> Result<&Arc<Queue>> {
+        started(&self.0.queues[traffic as usize], || Queue::start(self.device(), traffic).map(Arc::new))
+    }
+
+    /// Queues work and blocks until it has ended. The driver's "synchronous" calls may return earlier.
+    fn complete(&self, queue: impl FnOnce(&Stream) -> Result<()>) -> Result<()> {
+        let stream = started(&self.0.blocking, || Stream::new(self.device(), Priority::Normal))?;
+        queue(stream).and_then(|()| stream.synchronize())
     }
 }
 
-/// Sees each launch to its end. What is in the mailbox when it closes is still delivered.
-fn watch(mut mail: mpsc::Receiver<Arc<Launch>>) {
-    while let Some(launch) = mail.blocking_recv() {
-        launch.wait();
-    }
-}
-
-impl Behaviour for Launcher {
-    type Message = Arc<Launch>;
-
-    fn name(&self) -> String {
-        format!("GPU {}", self.ordinal)
-    }
-
-    fn fail(&mut self, cause: Error) {
-        self.failure = Some(cause.clone());
-        for launch in &self.launches {
-            launch.end(Err(cause.clone()));
-        }
-    }
+/// If two threads race to start it, one's is dropped.
+fn started<T>(cell: &OnceLock<T>, start: impl FnOnce() -> Result<T>) -> Result<&T> {
+    cell.get().map_or_else(|| start().map(|value| cell.get_or_init(|| value)), Ok)
 }

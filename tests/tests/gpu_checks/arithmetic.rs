@@ -116,7 +116,7 @@ pub fn any_offset_and_count_works_in_place_or_not() {
 pub fn a_block_larger_than_the_grid_is_covered() {
     let gpu = GpuActor::open(0).unwrap();
     // A grid has 8192 threads for each multiprocessor, and a thread takes two of these at a time.
-    let count = if gpu.device().name().starts_with("Stand-in") { 40_001 } else { 8_000_001 };
+    let count = if gpu.device().name().starts_with("Stand-in") { 400_001 } else { 8_000_001 };
     let values: Vec<u64> = (0..count as u64).collect();
     let regions = [upload(&gpu, &values), upload(&gpu, &values)];
     block_on(reduce(DataType::U64, ReduceOp::Sum, 0, 0..count, &regions, &regions).unwrap()).unwrap();
@@ -135,12 +135,12 @@ pub fn bad_reductions_are_refused() {
         reduce(DataType::F32, ReduceOp::Sum, rank, elements, inputs, outputs)
     };
     assert_fails(sum(1, 0..4, &whole, &whole), "rank 1 is outside a world of 1");
-    assert_fails(sum(0, 2..5, &whole, &whole), "2..5 is not inside");
+    assert_fails(sum(0, 2..5, &whole, &whole), "8..20 is not inside");
     assert_fails(sum(0, 0..usize::MAX, &whole, &whole), "is not inside");
-    assert_fails(sum(0, 0..4, &[], &whole), "an input and a writable output");
+    assert_fails(sum(0, 0..4, &[], &whole), "1 to 64 sources");
     assert_fails(sum(0, 0..4, &whole, &[storage.region(0..16).unwrap()]), "writable");
     assert_fails(sum(0, 0..1, &[storage.region(1..16).unwrap()], &whole), "not aligned for f32");
     let crowd = vec![whole[0].clone(); MAX_RANKS + 1];
-    assert_fails(sum(0, 0..4, &crowd, &crowd), "1 to 64 ranks, and this one has 65");
+    assert_fails(sum(0, 0..4, &crowd, &crowd), "1 to 64 sources and targets");
     assert_fails(reduce(DataType::F32, ReduceOp::BitOr, 0, 0..4, &whole, &whole), "bitwise");
 }

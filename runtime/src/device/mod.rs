@@ -9,7 +9,7 @@ use fanfold_core::{Element, Error, Result};
 
 use crate::range::{bytes, within};
 
-/// An NVIDIA GPU, with a stream on it. Clones share the stream.
+/// A GPU, with streams on it. Clones share the streams.
 #[derive(Clone)]
 pub struct Gpu(GpuActor);
 
@@ -22,7 +22,7 @@ impl Gpu {
 
     /// Opens the GPU numbered `ordinal`, counting from 0 among those in `CUDA_VISIBLE_DEVICES`.
     ///
-    /// Each call makes a new stream, so ranks that share a GPU should each open it. The first call
+    /// Each call has its own streams, so ranks that share a GPU should each open it. The first call
     /// for a GPU blocks while the driver starts and compiles the kernels.
     pub fn open(ordinal: usize) -> Result<Self> {
         GpuActor::open(ordinal).map(Self)
@@ -30,12 +30,16 @@ impl Gpu {
 
     /// The number that it was opened by.
     pub fn ordinal(&self) -> usize {
-        self.0.device().ordinal()
+        self.actor().device().ordinal()
     }
 
     /// Its model, as the driver names it.
     pub fn name(&self) -> &str {
-        self.0.device().name()
+        self.actor().device().name()
+    }
+
+    pub(crate) fn actor(&self) -> &GpuActor {
+        &self.0
     }
 }
 
@@ -83,12 +87,16 @@ impl<T: Element> DeviceBuffer<T> {
         if bytes > isize::MAX as u128 {
             return Err(Error::OutOfMemory { bytes, cause: "that is more than can be addressed".into() });
         }
-        Ok(Self::new(gpu, DeviceStorage::zeroed(&gpu.0, bytes as usize)?, len))
+        Ok(Self::new(gpu, DeviceStorage::zeroed(gpu.actor(), bytes as usize)?, len))
     }
 
     /// Allocates a copy of `values` on `gpu`.
     pub fn from_slice(gpu: &Gpu, values: &[T]) -> Result<Self> {
-        Ok(Self::new(gpu, DeviceStorage::from_bytes(&gpu.0, bytemuck::cast_slice(values))?, values.len()))
+        Ok(Self::new(
+            gpu,
+            DeviceStorage::from_bytes(gpu.actor(), bytemuck::cast_slice(values))?,
+            values.len(),
+        ))
     }
 
     fn new(gpu: &Gpu, storage: DeviceStorage, len: usize) -> Self {

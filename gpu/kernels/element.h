@@ -1,42 +1,10 @@
-// The fused reduction: reads one block of every rank's input, combines the values as a tree in rank
-// order, and writes the result to that block of every rank's output.
-//
-// Threads share nothing and wait for nothing, and each reads all of an element's inputs before it
-// writes any output, so the reduction may be in place. The file includes no header: clang compiles
-// it without a toolkit (generate.sh), and any C++ compiler does for tests (host.cpp).
+// The arithmetic of each element type, which gives the same bits as the host's.
 
-#ifdef __CUDA__
-#define KERNEL extern "C" __attribute__((global))
-#define INLINE __attribute__((device, always_inline)) inline
-#define THREAD \
-    (u64(__nvvm_read_ptx_sreg_ctaid_x()) * __nvvm_read_ptx_sreg_ntid_x() + __nvvm_read_ptx_sreg_tid_x())
-#define THREADS (u64(__nvvm_read_ptx_sreg_nctaid_x()) * __nvvm_read_ptx_sreg_ntid_x())
-#define UNROLLED _Pragma("unroll")
-#define ROLLED _Pragma("nounroll")
-#endif
+#pragma once
+#include "platform.h"
 
-using i8 = signed char;
-using i16 = short;
-using i32 = int;
-using i64 = long long;
-using u8 = unsigned char;
-using u16 = unsigned short;
-using u32 = unsigned;
-using u64 = unsigned long long;
-using Vector = u32 __attribute__((vector_size(16)));
-
-// These three mirror `MAX_RANKS`, `ReduceOp` and `Arguments` in Rust.
-constexpr u32 MAX_RANKS = 64;
+// Mirrors `ReduceOp`.
 enum Op : u32 { SUM, PROD, MIN, MAX, AVG, BIT_AND, BIT_OR, BIT_XOR };
-struct Arguments {
-    u64 count;    // Elements in the block.
-    u64 head;     // Elements before the first vector.
-    u64 vectors;  // Vectors, which are aligned in every input and output.
-    u32 world;
-    Op op;
-    const char* inputs[MAX_RANKS];
-    char* outputs[MAX_RANKS];
-};
 
 template <class To, class From> INLINE To bit_cast(From from) { return __builtin_bit_cast(To, from); }
 
@@ -90,7 +58,7 @@ template <class Stored, u32 MANTISSA, u32 BIAS, u32 LIMIT> INLINE Stored round_t
 
 struct F16 : Float<float, u32> {
     using Stored = u16;
-#ifdef __CUDA__
+#ifdef ON_GPU
     static INLINE float widen(u16 bits) { return bit_cast<_Float16>(bits); }
     static INLINE u16 narrow(float value) { return bit_cast<u16>(_Float16(value)); }
 #else
@@ -152,8 +120,9 @@ template <class E, class Access> struct Values {
         return values;
     }
 
-    INLINE Access finish(Op op, u32 world) {
-        if (op == AVG) EACH at[i] = E::average(at[i], world);
+    INLINE void average(u32 world) { EACH at[i] = E::average(at[i], world); }
+
+    INLINE Access narrow() const {
         if constexpr (SHIFTED) {
             Vector words = {};
             EACH words[i * BITS / 32] |= (E::narrow(at[i]) & ((1u << BITS) - 1)) << i * BITS % 32;
@@ -180,64 +149,6 @@ template <class E, class Access> struct Values {
     }
 };
 
-// Combines the up to four ranks from `first`. It loads them all first, so their latencies overlap.
-template <class E, class Access>
-INLINE Values<E, Access> reduce_quad(const Arguments& arguments, u32 first, u64 offset) {
-    using V = Values<E, Access>;
-    u32 ranks = arguments.world - first;
-    Access loaded[4] = {};
-    UNROLLED for (u32 i = 0; i < 4; i++) {
-        if (i == 0 || i < ranks) loaded[i] = *(const Access*)(arguments.inputs[first + i] + offset);
-    }
-    V left = V::widen(loaded[0]);
-    if (ranks > 1) left.combine(arguments.op, V::widen(loaded[1]));
-    if (ranks > 2) {
-        V right = V::widen(loaded[2]);
-        if (ranks > 3) right.combine(arguments.op, V::widen(loaded[3]));
-        left.combine(arguments.op, right);
-    }
-    return left;
-}
-
-// Reduces the access at byte `offset`. Quads merge like the carries of a binary counter: where bit
-// `level` of a quad's number is set, a subtree of 2^level quads is waiting on its left.
-template <class E, class Access> INLINE void reduce_at(const Arguments& arguments, u64 offset) {
-    using V = Values<E, Access>;
-    // Level 0 stays in registers. The others are in local memory, which only over 8 ranks touch.
-    V values, lowest = {}, higher[3];
-    static_assert(MAX_RANKS == 4 << 4, "four levels of quads");
-
-    ROLLED for (u32 quad = 0;; quad++) {
-        values = reduce_quad<E, Access>(arguments, 4 * quad, offset);
-        bool last = 4 * quad + 4 >= arguments.world;
-        u32 waiting = last ? quad : quad & ~(quad + 1);
-        ROLLED for (; waiting != 0; waiting &= waiting - 1) {
-            V left = lowest;
-            if (waiting % 2 == 0) left = higher[__builtin_ctz(waiting) - 1];
-            values.combine(arguments.op, left);
-        }
-        if (last) break;
-        lowest = values;
-        if (quad % 2 == 1) higher[__builtin_ctz(~quad) - 1] = values;
-    }
-
-    Access result = values.finish(arguments.op, arguments.world);
-    ROLLED for (u32 rank = 0; rank < arguments.world; rank++) {
-        *(Access*)(arguments.outputs[rank] + offset) = result;
-    }
-}
-
-template <class E> INLINE void reduce(const Arguments& arguments) {
-    using Stored = typename E::Stored;
-    ROLLED for (u64 i = THREAD; i < arguments.vectors; i += THREADS) {
-        reduce_at<E, Vector>(arguments, arguments.head * sizeof(Stored) + i * sizeof(Vector));
-    }
-    u64 in_vectors = arguments.vectors * Values<E, Vector>::COUNT;
-    ROLLED for (u64 i = THREAD; i < arguments.count - in_vectors; i += THREADS) {
-        reduce_at<E, Stored>(arguments, (i < arguments.head ? i : i + in_vectors) * sizeof(Stored));
-    }
-}
-
 #define FOR_EACH_TYPE(X) \
     X(i8, Integer<i8, i32, u32>) X(u8, Integer<u8, u32, u32>) \
     X(i16, Integer<i16, i32, u32>) X(u16, Integer<u16, u32, u32>) \
@@ -245,7 +156,3 @@ template <class E> INLINE void reduce(const Arguments& arguments) {
     X(i64, Integer<i64, i64, u64>) X(u64, Integer<u64, u64, u64>) \
     X(f32, Float<float, u32>) X(f64, Float<double, u64>) X(f16, F16) X(bf16, Bf16) \
     X(f8e4m3, F8E4M3) X(f8e5m2, F8E5M2)
-
-#define DEFINE(name, ...) \
-    KERNEL void reduce_##name(const Arguments arguments) { reduce<__VA_ARGS__>(arguments); }
-FOR_EACH_TYPE(DEFINE)

@@ -1,0 +1,86 @@
+//! Host memory that a GPU reads and writes.
+
+use std::any::Any;
+use std::ops::Range;
+use std::sync::Arc;
+
+use fanfold_core::Result;
+use fanfold_gpu::{Access, Kind, Memory, Segment};
+
+use super::region::{Allocation, Backing, access};
+use super::{DeviceRegion, GpuActor};
+
+/// Pinned host memory from a pool, to which it returns once no region of it and no work on it is left.
+pub struct PinnedChunk(DeviceRegion);
+
+impl GpuActor {
+    /// Pinned host memory, whose contents are arbitrary. Kernels of any GPU can use it in place.
+    pub fn pinned(&self, len_bytes: usize) -> Result<PinnedChunk> {
+        let allocation =
+            Allocation::new(Backing::Pooled(Memory::new(self.device(), Kind::Pinned, len_bytes)?));
+        Ok(PinnedChunk(DeviceRegion::new(self, allocation, 0..len_bytes, Access::Write)))
+    }
+
+    /// Ordinary host memory as a region. Only copies can use it, and queueing one may block.
+    ///
+    /// # Safety
+    /// The bytes must stay valid while `owner` lives, and nothing may race with work on the region.
+    pub unsafe fn host_region(
+        &self,
+        start: *mut u8,
+        len_bytes: usize,
+        writable: bool,
+        owner: Arc<dyn Any + Send + Sync>,
+    ) -> DeviceRegion {
+        let backing = Backing::Host { start: start as u64, registered: None, _owner: owner };
+        DeviceRegion::new(self, Allocation::new(backing), 0..len_bytes, access(writable))
+    }
+
+    /// Pins host memory until the region and all work on it are gone. Both ends of that are slow.
+    ///
+    /// # Safety
+    /// As for [`Self::host_region`], and the same pages must stay mapped there.
+    pub unsafe fn register(
+        &self,
+        start: *mut u8,
+        len_bytes: usize,
+        writable: bool,
+        owner: Arc<dyn Any + Send + Sync>,
+    ) -> Result<DeviceRegion> {
+        // SAFETY: the owner is dropped after the segment. The driver refuses an empty range.
+        let registered =
+            (len_bytes != 0).then(|| unsafe { Segment::register(self.device(), start, len_bytes) });
+        let backing =
+            Backing::Host { start: start as u64, registered: registered.transpose()?, _owner: owner };
+        Ok(DeviceRegion::new(self, Allocation::new(backing), 0..len_bytes, access(writable)))
+    }
+}
+
+impl PinnedChunk {
+    /// Its size in bytes.
+    pub fn len(&self) -> usize {
+        self.0.len_bytes()
+    }
+
+    /// Whether it has no bytes.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// The address of its first byte. It is aligned to its size or to a page, whichever is less.
+    pub fn as_ptr(&self) -> *mut u8 {
+        self.0.address() as *mut u8
+    }
+
+    /// These of its bytes, for a GPU to read and write.
+    pub fn region(&self, bytes: Range<usize>) -> Result<DeviceRegion> {
+        self.0.part(bytes)
+    }
+
+    /// Its bytes, unless a region of it or work on it is still alive.
+    pub fn bytes_mut(&mut self) -> Option<&mut [u8]> {
+        Arc::get_mut(&mut self.0.allocation)?;
+        // SAFETY: nothing else can reach the memory, which the driver mapped and so initialised.
+        Some(unsafe { std::slice::from_raw_parts_mut(self.as_ptr(), self.len()) })
+    }
+}
