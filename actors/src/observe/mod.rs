@@ -5,8 +5,6 @@
 //!
 //! The flight [`Recorder`] is always on, and so never reads the clock for a call that does not wait.
 
-#![allow(dead_code, unused_imports, reason = "the pipeline has yet to call its hooks")]
-
 mod context;
 mod flight;
 pub mod gpu;
@@ -22,8 +20,9 @@ use tracing::level_filters::LevelFilter;
 
 pub use self::context::TraceContext;
 pub use self::flight::Recorder;
-pub(crate) use self::flight::Subject;
-pub(crate) use self::inquiry::{LANE as INQUIRY_LANE, hear, start};
+pub(crate) use self::flight::{FlightId, Subject};
+pub(crate) use self::inquiry::{LANE as INQUIRY_LANE, hear, investigate, start};
+pub use self::inquiry::{survey, timeout_report};
 pub use self::report::{Awaited, CallOutcome, CallRecord, Operation, RankReport, Report};
 pub use self::span::{Activity, Entered, Span, current, on_behalf_of, watch};
 pub(crate) use self::stages::Stages;
@@ -34,6 +33,12 @@ pub(crate) const STAMP_SHIFT: u32 = 16;
 
 /// How many traces and profilers want every span.
 static TIMELINES: AtomicU32 = AtomicU32::new(0);
+
+/// Has `exit` call `handler`.
+pub fn at_exit(handler: extern "C" fn()) {
+    // SAFETY: the handler is a safe function, which aborts rather than unwinds.
+    unsafe { libc::atexit(handler) };
+}
 
 /// Whether anybody may want a span. It is a few loads of lines that nobody writes.
 #[inline(always)]

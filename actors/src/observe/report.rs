@@ -145,7 +145,10 @@ impl fmt::Display for CallRecord {
             let note = if *entered { "" } else { " (nothing heard)" };
             write!(f, "{} rank {rank}{note}", if index == 0 { " for" } else { "," })?;
         }
+        let is_message = !matches!(operation, Operation::Collective { .. });
         match outcome {
+            // The error's own words are about a collective, which closes its lane.
+            CallOutcome::Failed(Error::Cancelled { .. }) if is_message => write!(f, ", and was dropped"),
             CallOutcome::Failed(cause) => write!(f, ", and failed: {cause}"),
             _ => Ok(()),
         }

@@ -24,7 +24,7 @@ thread_local! {
 #[derive(Debug)]
 #[must_use]
 pub struct Activity {
-    event: Event,
+    pub(super) event: Event,
     rank: Option<usize>,
     tape: Option<Arc<Tape>>,
     is_hidden: bool,
@@ -54,7 +54,7 @@ impl Activity {
     /// It is the rank of `node` that does it. Otherwise it goes on the track of this process's first rank.
     #[inline]
     pub fn on(self, node: &Node) -> Self {
-        Self { rank: Some(node.rank()), ..self }
+        Self { rank: Some(node.rank()), ..self.on_tape(&node.recorder.tape) }
     }
 
     pub(crate) fn on_tape(self, tape: &OnceLock<Option<Arc<Tape>>>) -> Self {

@@ -22,6 +22,7 @@ use super::run::{Run, Running};
 use super::sprint::{self, Handover};
 use super::stepper::Arithmetic;
 use super::turns::Turns;
+use crate::observe::{self, Activity, Span};
 
 /// The memory that a call works on.
 pub enum Memory<'a> {
@@ -103,7 +104,7 @@ pub struct Call<'a> {
 enum State<'a> {
     New,
     Refused(Box<Error>),
-    Running(Running<'a>),
+    Running(Running<'a>, Span),
     Finished,
 }
 
@@ -142,8 +143,30 @@ impl<'a> Call<'a> {
     }
 
     /// Returns whether the call has finished. Otherwise it is running, or has failed.
-    #[inline(never)]
+    #[inline(always)]
     fn start(&mut self) -> bool {
+        if observe::is_on() { self.start_in_span() } else { self.start_bare() }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn start_in_span(&mut self) -> bool {
+        let (lane, Job { description, dtype, shape, .. }) = (self.place.lane, &self.job);
+        let mut span = Span::start(|| {
+            let activity = Activity::call(description.kind.name()).on(&lane.node).lane(lane.id);
+            activity.bytes(shape.count * dtype.size())
+        });
+        let has_finished = span.within(|| self.start_bare());
+        match &mut self.state {
+            State::Running(_, own) => *own = span,
+            State::Refused(cause) => span.end(Some(cause)),
+            State::New | State::Finished => span.end(None),
+        }
+        has_finished
+    }
+
+    #[inline(never)]
+    fn start_bare(&mut self) -> bool {
         let node = &*self.place.lane.node;
         let mut turns = node.turns();
         let handover = match sprint::run(&mut turns, &mut self.place, &mut self.job) {
@@ -162,7 +185,7 @@ impl<'a> Call<'a> {
                 let run = Run::start(&mut turns, &mut self.place, &mut self.job, arithmetic, handover);
                 run.map_or_else(
                     |cause| State::Refused(Box::new(cause)),
-                    |run| State::Running(node.runs.hold(run, *self.timeout)),
+                    |run| State::Running(node.runs.hold(run, *self.timeout), Span::default()),
                 )
             }
             Err(cause) => {
@@ -175,7 +198,9 @@ impl<'a> Call<'a> {
     #[inline(never)]
     fn go_on(&mut self, cx: &mut Context<'_>) -> Poll<Result<()>> {
         let outcome = match &mut self.state {
-            State::Running(running) => std::task::ready!(running.poll(&mut self.place, &mut self.job, cx)),
+            State::Running(running, span) => {
+                std::task::ready!(span.poll(|| running.poll(&mut self.place, &mut self.job, cx)))
+            }
             State::Refused(cause) => Err(Error::clone(cause)),
             State::New | State::Finished => Err(Error::Finished),
         };
@@ -185,7 +210,7 @@ impl<'a> Call<'a> {
 
     #[inline(never)]
     fn finish(&mut self) {
-        if let State::Running(running) = std::mem::replace(&mut self.state, State::Finished) {
+        if let State::Running(running, _span) = std::mem::replace(&mut self.state, State::Finished) {
             running.end(&mut self.place, &mut self.job);
         }
     }
@@ -209,7 +234,7 @@ impl Future for Call<'_> {
 impl Drop for Call<'_> {
     #[inline(always)]
     fn drop(&mut self) {
-        if let State::Running(_) = self.state {
+        if let State::Running(..) = self.state {
             self.finish();
         }
     }

@@ -122,6 +122,7 @@ pub fn run(turns: &mut Turns<'_>, place: &mut Reservation<'_>, job: &mut Job<'_>
     }
     match outcome {
         Ok(()) if is_flushed => {
+            node.recorder.finished(place.subject(label));
             place.pass();
             Ok(())
         }

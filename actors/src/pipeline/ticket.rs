@@ -10,6 +10,7 @@ use super::lane::Lane;
 use super::turns::{PortId, Turns};
 use super::wait::Wait;
 use crate::nic::{ChannelId, ENDED, Kind, LaneId, Queue, Realm, Seat};
+use crate::observe;
 
 /// How long a call that is overdue waits to learn which rank is at fault. Those that are running
 /// answer well within this.
@@ -144,6 +145,7 @@ impl<'a> Ticket<'a> {
             let asked = self.seats().find_map(|(port, seat)| turns[port].channels[seat].inflow.overdue);
             let asked = asked.map(|nanos| Duration::from_nanos(nanos.get()));
             let Some(after) = wait.expired().or(asked) else { return Ok(()) };
+            observe::investigate(&self.lane.node, false);
             self.inquiry = Some(Box::new(Inquiry { began: wait.elapsed(), after }));
             for (port, seat) in self.seats() {
                 turns[port].say(seat, Kind::Overdue, View::from(&[after.as_nanos() as u64][..]));

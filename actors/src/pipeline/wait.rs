@@ -13,7 +13,7 @@ use super::node::Node;
 use super::turns::{NICS, PortId, Turns};
 use crate::clock::Clock;
 use crate::nic::{Seat, SleeperId};
-use crate::observe::Subject;
+use crate::observe::{self, FlightId, Subject};
 
 /// The longest that a poll keeps its thread and the NIC actors from other calls.
 const SLICE: Duration = Duration::from_micros(30);
@@ -72,6 +72,7 @@ pub struct Wait {
     /// Made at the first `Pending`.
     times: Option<Times>,
     sleepers: [Option<SleeperId>; NICS],
+    flight: Option<FlightId>,
     concluded: bool,
 }
 
@@ -88,7 +89,7 @@ struct Times {
 impl Wait {
     #[inline]
     pub fn new(timeout: Option<Duration>) -> Self {
-        Self { timeout, alarm: timeout, times: None, sleepers: [None; NICS], concluded: false }
+        Self { timeout, alarm: timeout, times: None, sleepers: [None; NICS], flight: None, concluded: false }
     }
 
     /// Whether the call has yet to be polled.
@@ -136,7 +137,13 @@ impl Wait {
         manner::note_poll(self.identity());
         let mut turns = node.turns();
         let polled = catch_unwind(AssertUnwindSafe(|| {
-            let outcome = self.work_a_slice(node, &mut turns, work, cx).transpose()?;
+            let Some(outcome) = self.work_a_slice(node, &mut turns, work, cx).transpose() else {
+                let (subject, since) =
+                    work.subject(&turns).zip(self.times.as_ref().map(|times| times.started))?;
+                node.recorder.waits(&mut self.flight, subject, since, work.seats());
+                return None;
+            };
+            self.record_end(node, &turns, work, outcome.as_ref().err());
             self.conclude(&mut turns, work, outcome.as_ref().err());
             Some(outcome)
         }));
@@ -146,6 +153,7 @@ impl Wait {
             Err(panic) => {
                 let failures = turns.nics().map(|(_, nic)| nic.panicked(&*panic));
                 let cause = failures.last().unwrap_or(Error::Closed);
+                self.flight.take().inspect(|&id| node.recorder.waits_no_more(id));
                 if !self.concluded {
                     // Peers may still be at work on what the call lent, so the ports must keep that.
                     _ = catch_unwind(AssertUnwindSafe(|| self.conclude(&mut turns, work, Some(&cause))));
@@ -165,7 +173,22 @@ impl Wait {
 
     #[cold]
     fn conclude_as_cancelled(&mut self, node: &Node, work: &mut impl Work) {
-        self.conclude(&mut node.turns(), work, Some(&Error::Cancelled { rank: node.rank }));
+        let (mut turns, cause) = (node.turns(), Error::Cancelled { rank: node.rank });
+        self.record_end(node, &turns, work, Some(&cause));
+        self.conclude(&mut turns, work, Some(&cause));
+    }
+
+    #[inline]
+    fn record_end(&mut self, node: &Node, turns: &Turns<'_>, work: &impl Work, failure: Option<&Error>) {
+        self.flight.take().inspect(|&id| node.recorder.waits_no_more(id));
+        let Some(subject) = work.subject(turns) else { return };
+        let Some(cause) = failure else { return node.recorder.finished(subject) };
+        let waited =
+            self.times.as_ref().map_or(Duration::ZERO, |times| node.manner.clock.now() - times.started);
+        node.recorder.failed(turns, subject, work.seats(), (cause, waited));
+        if let Error::Timeout { .. } | Error::SendTimeout { .. } | Error::RecvTimeout { .. } = cause {
+            observe::investigate(node, matches!(cause, Error::RecvTimeout { .. }));
+        }
     }
 
     fn identity(&self) -> usize {
