@@ -1,9 +1,10 @@
 //! Times puts and gets between two processes, counting as `ucx_perftest` does for `ucp_put_bw` and `ucp_get`.
 //!
-//!     cargo bench -p fanfold-tests --bench windows [-- shm|tcp|rdma put|get BYTES BLOCKS CALLS]
+//!     cargo bench -p fanfold-tests --bench windows [-- shm|tcp|rdma put|get BYTES BLOCKS CALLS [OFFSET]]
 //!
 //! One rank makes `CALLS` calls in a row, each of `BLOCKS` shuffled blocks of `BYTES`, and reads the
-//! processor's counter after each. The other only waits. It prints the mean microseconds for a call.
+//! processor's counter after each. The other only waits. The blocks start `OFFSET` bytes into the window.
+//! It prints the mean microseconds for a call.
 
 use std::env;
 use std::hint::black_box;
@@ -21,7 +22,8 @@ fn main() -> Result<()> {
     let arguments = if given.is_empty() { DEFAULT.map(String::from).into() } else { given };
     let [transport, verb, numbers @ ..] = &arguments[..] else { usage() };
     let numbers: Vec<_> = numbers.iter().map(|number| number.parse().unwrap_or(0)).collect();
-    let (&[bytes @ 1.., blocks @ 1.., calls @ 1..], "put" | "get") = (&numbers[..], &verb[..]) else {
+    let offset = numbers.get(3).copied().unwrap_or(0);
+    let (&[bytes @ 1.., blocks @ 1.., calls @ 1.., ..], "put" | "get") = (&numbers[..], &verb[..]) else {
         usage()
     };
     let Ok(rank) = env::var("FANFOLD_RANK") else {
@@ -37,13 +39,13 @@ fn main() -> Result<()> {
     pin(rank.parse().unwrap());
     tokio::runtime::Builder::new_current_thread().build().unwrap().block_on(async {
         let (comm, job) =
-            (Communicator::from_env().await?, Job { puts: verb == "put", bytes, blocks, calls });
+            (Communicator::from_env().await?, Job { puts: verb == "put", bytes, blocks, calls, offset });
         if comm.rank() == 0 { job.own(&comm).await } else { job.hold(&comm).await }
     })
 }
 
 fn usage() -> ! {
-    eprintln!("usage: windows shm|tcp|rdma put|get BYTES BLOCKS CALLS");
+    eprintln!("usage: windows shm|tcp|rdma put|get BYTES BLOCKS CALLS [OFFSET]");
     std::process::exit(2)
 }
 
@@ -69,6 +71,7 @@ struct Job {
     bytes: usize,
     blocks: usize,
     calls: usize,
+    offset: usize,
 }
 
 impl Job {
@@ -87,9 +90,9 @@ impl Job {
     }
 
     /// The data at the source, and zeros at the target.
-    fn buffer(&self, is_source: bool) -> Result<HostBuffer<u8>> {
-        let mut buffer = HostBuffer::zeroed(self.bytes * self.blocks)?;
-        buffer.iter_mut().enumerate().for_each(|(at, byte)| *byte = if is_source { value(at) } else { 0 });
+    fn buffer(&self, is_source: bool, offset: usize) -> Result<HostBuffer<u8>> {
+        let mut buffer = HostBuffer::zeroed(offset + self.bytes * self.blocks)?;
+        buffer[offset..].iter_mut().enumerate().for_each(|(at, byte)| *byte = if is_source { value(at) } else { 0 });
         Ok(buffer)
     }
 
@@ -104,18 +107,18 @@ impl Job {
     }
 
     async fn own(&self, comm: &Communicator) -> Result<()> {
-        let window = Window::new(self.buffer(!self.puts)?)?;
-        let grant = window.grant(.., Access::Write)?;
+        let window = Window::new(self.buffer(!self.puts, self.offset)?)?;
+        let grant = window.grant(self.offset.., Access::Write)?;
         comm.send(&postcard::to_stdvec(&comm.ticket(&grant, 1)?).unwrap(), 1).await?;
         grant.returned().await?;
         if self.puts {
-            self.check(&window.read(..)?);
+            self.check(&window.read(self.offset..)?);
         }
         Ok(())
     }
 
     async fn hold(&self, comm: &Communicator) -> Result<()> {
-        let (mut data, spans) = (self.buffer(self.puts)?, self.spans());
+        let (mut data, spans) = (self.buffer(self.puts, 0)?, self.spans());
         let remote = comm.open::<u8>(&postcard::from_bytes(&comm.recv_vec(0).await?.data).unwrap()).await?;
         let mut micros = 0.0;
         for calls in [self.calls.div_ceil(10), self.calls] {
