@@ -92,7 +92,10 @@ impl Job {
     /// The data at the source, and zeros at the target.
     fn buffer(&self, is_source: bool, offset: usize) -> Result<HostBuffer<u8>> {
         let mut buffer = HostBuffer::zeroed(offset + self.bytes * self.blocks)?;
-        buffer[offset..].iter_mut().enumerate().for_each(|(at, byte)| *byte = if is_source { value(at) } else { 0 });
+        buffer[offset..]
+            .iter_mut()
+            .enumerate()
+            .for_each(|(at, byte)| *byte = if is_source { value(at) } else { 0 });
         Ok(buffer)
     }
 

@@ -75,24 +75,7 @@ impl Peer {
     /// An error of the private world, as the user should see it.
     #[cold]
     pub(crate) fn blame(&self, error: Error) -> Error {
-        let peer = self.name.to_string();
-        match error {
-            Error::PeerGone { cause, .. } | Error::Unreachable { cause, .. } => {
-                Error::Disconnected { peer, cause: cause.replace("its communicator", "the connection") }
-            }
-            Error::AllGone => Error::Disconnected { peer, cause: "it closed the connection".into() },
-            Error::SendTimeout { after, .. }
-            | Error::RecvTimeout { after, .. }
-            | Error::Timeout { after, .. } => Error::PeerTimeout { peer, after },
-            Error::MessageTooLong { .. }
-            | Error::MessageType { .. }
-            | Error::Cancelled { .. }
-            | Error::Failed { .. } => Error::Peer { problem: reword(&error, self.comm.rank(), &peer) },
-            Error::System { action, cause } => {
-                Error::System { action: reword(&action, self.comm.rank(), &peer), cause }
-            }
-            other => other,
-        }
+        blame(error, self.comm.rank(), &self.name)
     }
 
     fn blaming<'a, T>(&'a self, call: impl Future<Output = Result<T>> + Send + 'a) -> Steps<'a, T> {
@@ -137,6 +120,26 @@ impl Peer {
     /// Closes the connection for all handles, and resolves once what was sent has arrived.
     pub fn close(&self) -> Steps<'static, ()> {
         self.comm.close()
+    }
+}
+
+/// As [`Peer::blame`], for those who must not keep the connection open.
+pub(crate) fn blame(error: Error, own: usize, other: &str) -> Error {
+    let peer = other.to_owned();
+    match error {
+        Error::PeerGone { cause, .. } | Error::Unreachable { cause, .. } => {
+            Error::Disconnected { peer, cause: cause.replace("its communicator", "the connection") }
+        }
+        Error::AllGone => Error::Disconnected { peer, cause: "it closed the connection".into() },
+        Error::SendTimeout { after, .. }
+        | Error::RecvTimeout { after, .. }
+        | Error::Timeout { after, .. } => Error::PeerTimeout { peer, after },
+        Error::MessageTooLong { .. }
+        | Error::MessageType { .. }
+        | Error::Cancelled { .. }
+        | Error::Failed { .. } => Error::Peer { problem: reword(&error, own, &peer) },
+        Error::System { action, cause } => Error::System { action: reword(&action, own, &peer), cause },
+        error => error,
     }
 }
 

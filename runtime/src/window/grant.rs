@@ -10,7 +10,7 @@ use fanfold_core::{Element, Result};
 use serde::{Deserialize, Serialize};
 
 use super::Remote;
-use crate::{Communicator, Steps};
+use crate::{Communicator, Peer, Steps, peer};
 
 /// What the holders of a grant may do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -103,7 +103,7 @@ impl<T: Element> Grant<T> {
         self.returned()
     }
 
-    pub(super) fn ticket(&self, comm: &Communicator, holder: Party) -> Result<Ticket<T>> {
+    fn ticket(&self, comm: &Communicator, holder: Party) -> Result<Ticket<T>> {
         let voucher = self.0.issue(comm.lane.node(), holder)?;
         Ok(Ticket { voucher, len: self.len(), element: PhantomData })
     }
@@ -144,5 +144,22 @@ impl Communicator {
 
     fn party(&self, rank: usize) -> Party {
         Party { rank, timeout: self.timeout, reword: None }
+    }
+}
+
+impl Peer {
+    /// Makes this peer a holder of `grant`, and returns the ticket to send it. See [`Communicator::ticket`].
+    pub fn ticket<T: Element>(&self, grant: &Grant<T>) -> Result<Ticket<T>> {
+        grant.ticket(&self.comm, self.party(self.other()))
+    }
+
+    /// Opens a ticket that this peer made on this connection. It takes one round trip.
+    pub fn open<T: Element>(&self, ticket: &Ticket<T>) -> Steps<'_, Remote<T>> {
+        self.comm.open_from(self.party(ticket.voucher.owner), ticket)
+    }
+
+    fn party(&self, rank: usize) -> Party {
+        let (own, name) = (self.comm.rank(), self.name.clone());
+        Party { reword: Some(Arc::new(move |error| peer::blame(error, own, &name))), ..self.comm.party(rank) }
     }
 }

@@ -4,6 +4,7 @@ mod abandoned;
 mod accesses;
 mod grants;
 mod models;
+mod peers;
 mod processes;
 
 use std::ops::Range;
