@@ -6,42 +6,56 @@ use std::time::Duration;
 use fanfold_actors::pipeline::{Clock, Node, Setup, Wiring};
 use fanfold_core::plan::neighbours;
 use fanfold_core::{Error, Result};
-use fanfold_transports::{Link, LoopLink, ShmLink, TcpLink};
+use fanfold_transports::LoopLink;
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
 use rustix::io::Errno;
 use tokio::sync::{mpsc, oneshot};
 
-use crate::join::{Connection, Membership, Roster, Switchboard};
+use crate::join::{Connection, LinkEnd, Membership, Roster, Switchboard};
+use crate::path::Paths;
+
+/// How long the link between two peers may take to open. Trying rails that lead nowhere takes seconds.
+const PAIRING_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Runs on the control thread.
 pub(crate) fn start(membership: Membership) -> Result<(Arc<Node>, Opening)> {
     let Membership { rank, roster, endpoint, switchboard, .. } = membership;
+    let crowded = [endpoint.crowded_here, endpoint.crowded_anywhere];
+    wire(rank, endpoint.local_rank, roster, crowded, switchboard)
+}
+
+/// Starts a world of two on the one connection between them. Runs on the control thread.
+pub(crate) async fn pair(rank: usize, roster: Roster, connection: Connection) -> Result<Arc<Node>> {
+    let (node, opening) =
+        wire(rank, 0, Arc::new(roster), [false; 2], Switchboard::of_pair(1 - rank, connection))?;
+    opening.finish(PAIRING_TIMEOUT).await.map(|()| node)
+}
+
+fn wire(
+    rank: usize,
+    local_rank: usize,
+    roster: Arc<Roster>,
+    [crowded_here, crowded_anywhere]: [bool; 2],
+    switchboard: Switchboard,
+) -> Result<(Arc<Node>, Opening)> {
     let (node, wiring, requests) = Node::start(Setup {
         rank,
         hosts: roster.memory_domains(),
         // A job that has grown may be crowded though it was not at first.
-        crowded_here: endpoint.crowded_here || roster.is_crowded(rank),
-        crowded_anywhere: endpoint.crowded_anywhere || roster.any_host_is_crowded(),
+        crowded_here: crowded_here || roster.is_crowded(rank),
+        crowded_anywhere: crowded_anywhere || roster.any_host_is_crowded(),
         clock: Clock::Real,
     })?;
     let (opened, outcomes) = mpsc::unbounded_channel();
-    tokio::spawn(supply_links(rank, wiring, requests, switchboard, opened));
-    Ok((node, Opening { missing: neighbours(rank, roster.world()).collect(), outcomes }))
-}
-
-/// Starts one end of a world of two, whose only link is made from `connection`.
-pub(crate) async fn pair(rank: usize, roster: Roster, connection: Connection) -> Result<Arc<Node>> {
-    let (node, wiring, _) = Node::start(Setup {
-        rank,
-        hosts: roster.memory_domains(),
-        crowded_here: roster.is_crowded(rank),
-        crowded_anywhere: false,
-        clock: Clock::Real,
-    })?;
-    let link = open(rank, 1 - rank, Ok(connection), &wiring).await?;
-    wiring.connect(1 - rank, Ok(link)).await;
-    Ok(node)
+    let opening = Opening { missing: neighbours(rank, roster.world()).collect(), outcomes };
+    let (paths, (wants, wanted)) = (node.extension::<Paths>(), mpsc::unbounded_channel());
+    paths.wanted.get_or_init(|| wants);
+    tokio::spawn(async move {
+        let end = LinkEnd { rank, local_rank, roster: &roster };
+        supply_links(end, wiring, (requests, wanted), switchboard, &paths, opened).await;
+    });
+    Ok((node, opening))
 }
 
 /// The links to a rank's neighbours, which go on opening if this is dropped.
@@ -69,13 +83,14 @@ impl Opening {
 }
 
 async fn supply_links(
-    rank: usize,
+    end: LinkEnd<'_>,
     wiring: Wiring,
-    mut requests: mpsc::UnboundedReceiver<Option<usize>>,
+    (mut requests, mut wanted): (mpsc::UnboundedReceiver<Option<usize>>, mpsc::UnboundedReceiver<usize>),
     mut switchboard: Switchboard,
+    paths: &Paths,
     opened: mpsc::UnboundedSender<(usize, Result<()>)>,
 ) {
-    let mut opening = FuturesUnordered::new();
+    let (rank, mut opening) = (end.rank, FuturesUnordered::new());
     loop {
         tokio::select! {
             request = requests.recv() => match request.flatten() {
@@ -83,47 +98,21 @@ async fn supply_links(
                 Some(peer) if peer == rank => wiring.connect(rank, Ok(Box::new(LoopLink::new(wiring.ringer(rank))))).await,
                 Some(peer) => switchboard.want(peer),
             },
+            Some(peer) = wanted.recv() => switchboard.want(peer),
             (peer, connection) = switchboard.next() => {
-                let wiring = &wiring;
-                opening.push(async move { (peer, open(rank, peer, connection, wiring).await.map_err(name_limit)) });
+                let ringer = wiring.ringer(peer);
+                let open = async move { end.open(peer, connection?, ringer).await };
+                opening.push(async move { (peer, open.await.map_err(name_limit)) });
             }
-            Some((peer, link)) = opening.next() => {
-                let outcome = link.as_ref().map(|_| ()).map_err(Error::clone);
-                wiring.connect(peer, link).await;
+            Some((peer, outcome)) = opening.next() => {
+                let record = outcome.as_ref().map(|(_, record)| record.clone()).map_err(Error::clone);
+                wiring.connect(peer, outcome.map(|(link, _)| link)).await;
                 // Nobody listens once the neighbours' links are open.
-                let _ = opened.send((peer, outcome));
+                let _ = opened.send((peer, record.as_ref().map(drop).map_err(Error::clone)));
+                paths.known.send_modify(|known| drop(known.insert(peer, record)));
             }
         }
     }
-}
-
-async fn open(
-    rank: usize,
-    peer: usize,
-    connection: Result<Connection>,
-    wiring: &Wiring,
-) -> Result<Box<dyn Link>> {
-    let ringer = wiring.ringer(peer);
-    let link: std::io::Result<Box<dyn Link>> = match connection? {
-        Connection::Shm(socket) => {
-            ShmLink::open(socket, rank < peer, ringer).await.map(|link| Box::new(link) as _)
-        }
-        Connection::Tcp(socket) => {
-            socket.into_std().and_then(|socket| TcpLink::new(socket, ringer)).map(|link| Box::new(link) as _)
-        }
-        Connection::Tls(stream) => TcpLink::encrypted(*stream, ringer).map(|link| Box::new(link) as _),
-        Connection::LocalTls(_) => {
-            Err(std::io::Error::other("a call over the network came by the local socket"))
-        }
-    };
-    link.map_err(|cause| match cause.kind() {
-        std::io::ErrorKind::UnexpectedEof
-        | std::io::ErrorKind::BrokenPipe
-        | std::io::ErrorKind::ConnectionReset => {
-            Error::peer_gone(peer, "it hung up while its link was opening")
-        }
-        _ => Error::system(format!("open the link to rank {peer}"), cause),
-    })
 }
 
 /// Runs `work` on the control thread, and stops it if this future is dropped.

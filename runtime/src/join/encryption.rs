@@ -2,7 +2,7 @@
 
 use std::str::FromStr;
 
-/// Which TCP links a rank insists on encrypting. Where two ranks differ, the stricter one has its way.
+/// Which TCP and RDMA links a rank insists on encrypting. Of two ranks, the stricter has its way.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Encryption {
     /// None, nor the rendezvous: for a network on which nobody can read or alter packets.

@@ -27,7 +27,7 @@ use super::secret::{Key, PROOF_BYTES, random};
 use super::socket::Stream;
 
 /// Raise this with any change to what ranks send each other after the handshake.
-pub(super) const VERSION: u32 = 2;
+pub(super) const VERSION: u32 = 3;
 
 /// The line ending makes a line-based server on a mistaken port answer at once.
 const MAGIC: [u8; 8] = *b"FANFOLD\n";

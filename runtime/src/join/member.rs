@@ -6,6 +6,7 @@ use std::sync::OnceLock;
 
 use fanfold_core::memory::sealed_file;
 use fanfold_core::{Error, Result};
+use fanfold_transports::rdma::rdma_devices;
 use rustix::thread::{CpuSet, sched_getaffinity};
 use serde::{Deserialize, Serialize};
 
@@ -20,6 +21,8 @@ pub(crate) struct Member {
     pub id: u128,
     /// Why it does not listen on that Unix socket, as in "rank 1 does not allow shm".
     pub without_shm: Option<String>,
+    /// Why it will not try RDMA. One that allows TCP looks for its devices only when a link needs them.
+    pub without_rdma: Option<String>,
     pub allows_tcp: bool,
     /// Set once the roster has shown that TCP is needed.
     pub(super) contact: Option<Contact>,
@@ -38,11 +41,16 @@ impl Member {
                 Some(format!("cannot share memory, since {cause}"))
             }
         };
+        let without_rdma = match allowed.rdma.then(|| (!allowed.tcp).then(rdma_devices)) {
+            None => Some("does not allow rdma".into()),
+            Some(Some(Err(why))) => Some(format!("has no RDMA device: {why}")),
+            Some(_) => None,
+        };
         // If this fails for want of a descriptor, so does what follows, and that is reported.
         let place = Place::here()?;
         let shm = without_shm.is_none().then(|| socket::listen_unix(id)).transpose();
         let shm = shm.map_err(|cause| Error::system("listen on a Unix socket", cause))?;
-        let member = Self { id, without_shm, allows_tcp: allowed.tcp, contact: None, place };
+        let member = Self { id, without_shm, without_rdma, allows_tcp: allowed.tcp, contact: None, place };
         Ok((Listeners { shm, tcp: None }, member))
     }
 

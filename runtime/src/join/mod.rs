@@ -25,6 +25,7 @@ mod succession;
 mod switchboard;
 #[cfg(test)]
 mod tests;
+mod upgrade;
 
 use std::fmt;
 use std::sync::atomic::AtomicBool;
@@ -47,6 +48,7 @@ use self::settings::{Allowed, Environment, Settings};
 pub(crate) use self::socket::Connection;
 use self::socket::Listeners;
 pub(crate) use self::switchboard::Switchboard;
+pub(crate) use self::upgrade::LinkEnd;
 
 /// The settings by which a process joins its job. Those not given come from the environment.
 #[derive(Clone, Default)]
@@ -113,13 +115,13 @@ impl Builder {
         Self { advertise: Some(address.into()), ..self }
     }
 
-    /// The transports that this rank may use, such as `"shm,tcp"`. Otherwise `FANFOLD_TRANSPORTS`,
+    /// The transports that this rank may use, some of `"shm,rdma,tcp"`. Otherwise `FANFOLD_TRANSPORTS`,
     /// or all of them.
     pub fn transports(self, list: impl Into<String>) -> Self {
         Self { transports: Some(list.into()), ..self }
     }
 
-    /// Which TCP links to encrypt. Otherwise `FANFOLD_ENCRYPTION`, or those between hosts.
+    /// Which TCP and RDMA links to encrypt. Otherwise `FANFOLD_ENCRYPTION`, or those between hosts.
     pub fn encryption(self, encryption: Encryption) -> Self {
         Self { encryption: Some(encryption), ..self }
     }

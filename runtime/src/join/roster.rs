@@ -7,7 +7,7 @@ use fanfold_core::{Error, Result};
 use super::contact::Contact;
 use super::member::Member;
 
-/// How two ranks exchange bytes.
+/// How two ranks connect. A TCP connection may then be upgraded to RDMA.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Transport {
     Shm,
@@ -23,19 +23,45 @@ pub(crate) struct Roster {
 impl Roster {
     pub(super) fn new(members: Vec<Member>) -> Result<Self> {
         let roster = Self { members };
-        // One rank without TCP settles it: if it shares memory with all the others, they all do.
-        if let Some(rank) = roster.members.iter().position(|member| !member.allows_tcp) {
-            for peer in (0..roster.world()).filter(|&peer| peer != rank) {
-                if let Some(obstacle) = roster.obstacle_to_shm(rank, peer) {
-                    let problem = format!(
-                        "{obstacle}, and rank {rank} does not allow tcp: add a transport that can connect \
-                         them to FANFOLD_TRANSPORTS (this version has no rdma)"
-                    );
-                    return Err(Error::NoTransport { rank: rank.min(peer), peer: rank.max(peer), problem });
-                }
+        // If any pair is stranded, then so is one with the first rank that lacks TCP, RDMA or both.
+        let lacks = |tcp: bool, rdma: bool| {
+            (roster.members.iter())
+                .position(|member| (!tcp || !member.allows_tcp) && (!rdma || member.without_rdma.is_some()))
+        };
+        for rank in [lacks(true, true), lacks(true, false), lacks(false, true)].into_iter().flatten() {
+            for peer in
+                (0..roster.world()).filter(|&peer| peer != rank && roster.without_tcp(rank, peer).is_some())
+            {
+                roster
+                    .obstacle_to_rdma(rank, peer)
+                    .map_or(Ok(()), |why| roster.require_tcp(rank, peer, &why))?;
             }
         }
         Ok(roster)
+    }
+
+    /// One of two ranks that does not allow TCP.
+    pub(super) fn without_tcp(&self, a: usize, b: usize) -> Option<usize> {
+        [a, b].into_iter().find(|&rank| !self.members[rank].allows_tcp)
+    }
+
+    /// Fails if two ranks that cannot use RDMA have no other transport either.
+    pub(super) fn require_tcp(&self, a: usize, b: usize, why_not_rdma: &str) -> Result<()> {
+        let Some((rank, why_not_shm)) = self.without_tcp(a, b).zip(self.obstacle_to_shm(a, b)) else {
+            return Ok(());
+        };
+        let problem = format!(
+            "{why_not_shm}, {why_not_rdma}, and rank {rank} does not allow tcp: add a transport that can \
+             connect them to FANFOLD_TRANSPORTS"
+        );
+        Err(Error::NoTransport { rank: a.min(b), peer: a.max(b), problem })
+    }
+
+    /// Why two ranks will not even try RDMA, if they will not.
+    pub(super) fn obstacle_to_rdma(&self, a: usize, b: usize) -> Option<String> {
+        [a, b]
+            .into_iter()
+            .find_map(|rank| Some(format!("rank {rank} {}", self.members[rank].without_rdma.as_ref()?)))
     }
 
     /// Whether some pair uses TCP. Every rank is then in such a pair.

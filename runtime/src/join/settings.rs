@@ -20,6 +20,7 @@ pub(super) const PORT: &str = "FANFOLD_LISTEN_PORT";
 const ADVERTISE: &str = "FANFOLD_ADVERTISE";
 const ENCRYPTION: &str = "FANFOLD_ENCRYPTION";
 const TRANSPORTS: &str = "FANFOLD_TRANSPORTS";
+const RDMA_DEVICES: &str = "FANFOLD_RDMA_DEVICES";
 
 /// Long enough for a scheduler to start the last rank, or for a rank to save a checkpoint.
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
@@ -77,26 +78,41 @@ pub(super) fn invalid(name: &str, problem: impl Display) -> Error {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Allowed {
     pub shm: bool,
+    pub rdma: bool,
     pub tcp: bool,
 }
 
 impl Allowed {
     pub fn resolve(builder: &Builder, environment: &Environment) -> Result<Self> {
+        rdma_devices(environment)?;
         let Some((name, list)) = environment.text(&builder.transports, "transports", TRANSPORTS) else {
-            return Ok(Self { shm: true, tcp: true });
+            return Ok(Self { shm: true, rdma: true, tcp: true });
         };
         let list = list.to_ascii_lowercase();
-        let words: Vec<_> = list.split(',').flat_map(str::split_whitespace).collect();
+        let words: Vec<_> = words(&list).collect();
         if let Some(word) = words.iter().find(|word| !["shm", "tcp", "rdma"].contains(word)) {
             return Err(invalid(name, format!("{word:?} is not a transport: list some of shm,tcp,rdma")));
         }
         if words.is_empty() {
             return Err(invalid(name, "the list is empty: list some of shm,tcp,rdma"));
         }
-        if words.contains(&"rdma") {
-            tracing::info!("{name} allows rdma, but this version has no RDMA transport");
+        let [shm, rdma, tcp] = ["shm", "rdma", "tcp"].map(|transport| words.contains(&transport));
+        Ok(Self { shm, rdma, tcp })
+    }
+}
+
+fn words(list: &str) -> impl Iterator<Item = &str> {
+    list.split(',').flat_map(str::split_whitespace)
+}
+
+/// The only RDMA devices to use, if they are named. All of a process's communicators share its devices.
+pub(super) fn rdma_devices(environment: &Environment) -> Result<Option<Vec<String>>> {
+    let Some(list) = environment.raw(RDMA_DEVICES) else { return Ok(None) };
+    match words(&list.to_string_lossy()).map(String::from).collect::<Vec<_>>() {
+        names if names.is_empty() => {
+            Err(invalid(RDMA_DEVICES, "the list is empty: name some, as in mlx5_0,mlx5_1"))
         }
-        Ok(Self { shm: words.contains(&"shm"), tcp: words.contains(&"tcp") })
+        names => Ok(Some(names)),
     }
 }
 

@@ -45,6 +45,13 @@ impl Switchboard {
         Self { wants, outcomes, wanted: (0..world).map(|peer| peer == rank).collect() }
     }
 
+    /// For a world of two whose one connection is made already.
+    pub fn of_pair(peer: usize, connection: Connection) -> Self {
+        let (outcomes_sent, outcomes) = unbounded_channel();
+        let _ = outcomes_sent.send((peer, Ok(connection)));
+        Self { wants: unbounded_channel().0, outcomes, wanted: vec![true; 2] }
+    }
+
     /// Asks for a connection to another rank of the world. Either rank may ask, or both, and again.
     pub fn want(&mut self, peer: usize) {
         if !std::mem::replace(&mut self.wanted[peer], true) {
@@ -116,14 +123,8 @@ impl Pairs {
         if let Some(State::Settled) = self.states.insert(peer, State::Settled) {
             return;
         }
-        let rank = self.rank;
-        match (&outcome, self.roster.obstacle_to_shm(rank, peer)) {
-            (Ok(_), None) => tracing::debug!(rank, peer, "connected by shared memory"),
-            (Ok(connection), Some(why)) => {
-                let encrypted = matches!(connection, Connection::Tls(_));
-                tracing::info!(rank, peer, why, encrypted, "connected by TCP, not shared memory");
-            }
-            (Err(error), _) => tracing::debug!(rank, peer, %error, "could not connect"),
+        if let Err(error) = &outcome {
+            tracing::debug!(rank = self.rank, peer, %error, "could not connect");
         }
         let _ = self.outcomes.send((peer, outcome));
     }

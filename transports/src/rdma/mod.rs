@@ -19,7 +19,7 @@ mod verbs;
 use std::io;
 
 pub(crate) use self::card::is_sending;
-pub use self::link::{Agreement, RailWatch, RdmaLink, RdmaRail, Terms, negotiate};
+pub use self::link::{RailWatch, Rails, RdmaLink, RdmaRail, Terms, negotiate};
 pub use self::memory::{DeviceMemory, Exposure, Key, Memory};
 pub use self::queue::Traffic;
 pub use self::remote::{Direction, Remote, Span, Transfer};

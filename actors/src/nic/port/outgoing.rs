@@ -50,7 +50,7 @@ impl Port {
         let lent = payload.heap_offset.filter(|_| {
             !must_queue
                 && payload.bytes.len() >= Payload::LEAST_LENT_BYTES
-                && self.link.as_ref().is_some_and(|link| link.peer_heap().is_some())
+                && self.link.as_ref().is_some_and(|link| link.takes_lent_frames())
         });
         let mut len = payload.bytes.len();
         if len > SMALL_BYTES {

@@ -12,7 +12,7 @@ use crate::join::{Connection, Member, Roster};
 
 /// Whether the link is encrypted between two ranks whose roster says that they are `apart`.
 async fn link_is_encrypted(settings: [Encryption; 2], shm: bool, apart: bool) -> bool {
-    let (allowed, key) = (Allowed { shm, tcp: true }, Key::random().unwrap());
+    let (allowed, key) = (Allowed { shm, rdma: false, tcp: true }, Key::random().unwrap());
     let local = |rank| Settings::local(rank, 2, allowed, PATIENCE);
     let open = |rank| {
         let (mut listeners, mut member) = Member::open(allowed).unwrap();

@@ -133,5 +133,7 @@ async fn alone_with_no_settings_is_a_world_of_one_with_no_socket() {
 async fn a_local_world_needs_ranks_and_a_transport() {
     let error = |builder: Builder, world| builder.join_local_in(world, &Environment::of(&[])).err().unwrap();
     assert_says(&error(Builder::default(), 0), "from 1 to 65536 ranks, not 0");
-    assert!(matches!(error(Builder::default().transports("rdma"), 2), Error::NoTransport { .. }));
+    if crate::rdma_devices().is_err() {
+        assert_says(&error(Builder::default().transports("rdma"), 2), "rank 0 has no RDMA device: ");
+    }
 }

@@ -67,8 +67,8 @@ fn a_bad_setting_is_named() {
 #[test]
 fn transports_may_be_typed_loosely() {
     let allowed = |list| resolve(Builder::default().transports(list), "").unwrap().allowed;
-    assert_eq!(allowed(" SHM , Tcp,\r\n"), Allowed { shm: true, tcp: true });
-    assert_eq!(allowed("rdma tcp"), Allowed { shm: false, tcp: true });
+    assert_eq!(allowed(" SHM , Tcp,\r\n"), Allowed { shm: true, rdma: false, tcp: true });
+    assert_eq!(allowed("rdma tcp"), Allowed { shm: false, rdma: true, tcp: true });
 }
 
 #[test]

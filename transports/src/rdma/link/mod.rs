@@ -16,7 +16,7 @@ use fanfold_core::View;
 
 use self::backstop::{Backstop, Message};
 use self::inbox::Inbox;
-pub use self::opening::{Agreement, Terms, negotiate};
+pub use self::opening::{Rails, Terms, negotiate};
 use self::outbox::Outbox;
 use self::rail::{Notice, Rail, State};
 pub use self::rail::{RailWatch, RdmaRail};

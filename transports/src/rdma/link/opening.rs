@@ -37,9 +37,7 @@ const LONGEST_MESSAGE_BYTES: u32 = 64 << 10;
 pub struct Terms {
     /// What to call this end in a reason, such as "rank 3".
     pub name: String,
-    /// Whether it may use RDMA.
-    pub allows_rdma: bool,
-    /// Whether frames may go over TCP.
+    /// Whether frames may go over TCP once no rail is left. Both ends must say the same.
     pub allows_tcp: bool,
     /// The devices to use, instead of those nearest the GPU.
     pub devices: Option<Vec<String>>,
@@ -53,7 +51,6 @@ pub struct Terms {
 struct Hello {
     name: String,
     offers: Result<Vec<Offer>, String>,
-    allows_tcp: bool,
     /// The end with the greater leads.
     draw: [u8; 16],
     /// What this end's frames are sealed with.
@@ -67,55 +64,49 @@ struct Berth {
     ring: (u64, u32),
 }
 
-/// What two ends have agreed on.
-pub struct Agreement {
+/// The rails that two ends have agreed on, of which there is at least one.
+pub struct Rails {
     rails: Vec<Rail>,
     /// For this end's frames and for the peer's.
     secrets: Option<(Secret, Secret)>,
-    /// Why there are no rails, if there are none.
-    pub obstacle: Option<String>,
-    /// The end that does not allow TCP, if there is one.
-    pub without_tcp: Option<String>,
+    allows_tcp: bool,
 }
 
-/// Agrees with the other end of an authenticated connection, which must call this too.
+/// Agrees on rails, or on why there are none, with the other end of an authenticated connection.
 ///
 /// The cards' tasks run on the runtime that first calls this, which must last as long as the process.
 pub async fn negotiate(
     stream: &mut (impl AsyncRead + AsyncWrite + Unpin),
-    terms: Terms,
-) -> io::Result<Agreement> {
-    let offers = match terms.allows_rdma {
-        true => pairing::offers(terms.devices.as_deref(), terms.local_rank)
-            .map_err(|why| format!("has no usable RDMA device: {why}")),
-        false => Err("does not allow rdma".into()),
-    };
-    let secret = terms.is_encrypted.then(random).transpose()?;
-    let ours = Hello { name: terms.name, offers, allows_tcp: terms.allows_tcp, draw: random()?, secret };
+    Terms { name, allows_tcp, devices, local_rank, is_encrypted }: Terms,
+) -> io::Result<Result<Rails, String>> {
+    let (offers, secret) =
+        (pairing::offers(devices.as_deref(), local_rank), is_encrypted.then(random).transpose()?);
+    let ours = Hello { name, offers, draw: random()?, secret };
     let theirs = exchange(stream, &ours).await?;
-    let mut ends = [&ours, &theirs];
-    ends.sort_by_key(|end| &end.name);
-    let without_tcp = ends.iter().find(|end| !end.allows_tcp).map(|end| end.name.clone());
-    let unable = ends.iter().find_map(|end| Some(format!("{} {}", end.name, end.offers.as_ref().err()?)));
-    let mut agreement =
-        Agreement { rails: Vec::new(), secrets: secret.zip(theirs.secret), obstacle: unable, without_tcp };
     if secret.is_some() != theirs.secret.is_some() {
         return Err(io::Error::other("it disagrees about encryption"));
     }
-    if let (Ok(our_offers), Ok(their_offers)) = (&ours.offers, &theirs.offers) {
-        let mut trial = Trial { stream, names: [&ours.name, &theirs.name], problems: Vec::new() };
-        agreement.rails =
-            trial.run(pairing::tracks(our_offers, their_offers, ours.draw > theirs.draw)).await?;
-        let why = match trial.problems.is_empty() {
-            true => "their RDMA devices are not of one kind of network".into(),
-            false => trial.problems.join("; "),
-        };
-        if !trial.problems.is_empty() {
-            tracing::warn!(why, usable = agreement.rails.len(), "RDMA rails are left out");
-        }
-        agreement.obstacle = agreement.rails.is_empty().then_some(why);
+    let tracks = match [&ours, &theirs].map(|end| end.offers.as_ref().map_err(|why| unable(&end.name, why))) {
+        [Ok(own), Ok(others)] => pairing::tracks(own, others, ours.draw > theirs.draw),
+        [Err(why), _] | [_, Err(why)] => return Ok(Err(why)),
+    };
+    if tracks.is_empty() {
+        return Ok(Err("their RDMA devices are on different kinds of network".into()));
     }
-    Ok(agreement)
+    let mut trial = Trial { stream, names: [&ours.name, &theirs.name], problems: Vec::new() };
+    let (rails, why) = (trial.run(tracks).await?, trial.problems.join("; "));
+    if !why.is_empty() {
+        tracing::warn!(why, usable = rails.len(), "RDMA rails are left out");
+    }
+    Ok(if rails.is_empty() {
+        Err(why)
+    } else {
+        Ok(Rails { rails, secrets: secret.zip(theirs.secret), allows_tcp })
+    })
+}
+
+fn unable(end: &str, why: &str) -> String {
+    format!("{end} has no usable RDMA device: {why}")
 }
 
 async fn exchange<T: Serialize + DeserializeOwned>(
@@ -236,12 +227,11 @@ fn make_rail(
     Ok((rail, berth))
 }
 
-impl Agreement {
-    /// Makes the link, if there is no obstacle. `tcp` is the same connection, and has the same `ringer`.
+impl Rails {
+    /// Makes the link. `tcp` is the same connection, and has the same `ringer`.
     pub fn into_link(self, tcp: TcpLink, ringer: Ringer) -> io::Result<RdmaLink> {
-        let Self { rails, secrets, obstacle, without_tcp } = self;
-        let first = rails.first().ok_or_else(|| io::Error::other(obstacle.unwrap_or_default()))?;
-        let (outgoing, incoming) = (first.outgoing.1.clone(), first.incoming.1.clone());
+        let Self { rails, secrets, allows_tcp } = self;
+        let (outgoing, incoming) = (rails[0].outgoing.1.clone(), rails[0].incoming.1.clone());
         let cipher = |secret: Option<Secret>| secret.as_ref().map(Cipher::new).transpose();
         let (ours, theirs) = secrets.unzip();
         let alarm = Arc::new(Alarm::new(ringer.clone()));
@@ -262,7 +252,7 @@ impl Agreement {
             inbox: Inbox::new(incoming, cipher(theirs)?),
             outbox: Outbox::new(outgoing, cipher(ours)?),
             alarm,
-            may_use_tcp: without_tcp.is_none(),
+            may_use_tcp: allows_tcp,
             told: Vec::new(),
             has_hung_up: false,
             peers_end: None,
@@ -273,8 +263,8 @@ impl Agreement {
     }
 }
 
-impl fmt::Debug for Agreement {
+impl fmt::Debug for Rails {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Agreement").field("obstacle", &self.obstacle).finish_non_exhaustive()
+        f.debug_struct("Rails").field("count", &self.rails.len()).finish_non_exhaustive()
     }
 }
