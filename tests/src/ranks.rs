@@ -1,6 +1,7 @@
 //! Worlds whose ranks are threads or tasks of the test, linked by real transports.
 
 use std::net::Ipv4Addr;
+use std::sync::LazyLock;
 use std::time::Duration;
 
 use fanfold::{Builder, Communicator};
@@ -10,11 +11,19 @@ use tokio::net::TcpSocket;
 /// Long enough for a loaded machine, and short enough that a hang is reported as one.
 pub const TIMEOUT: Duration = Duration::from_secs(60);
 
-/// The transports that a test should pass on.
+/// The transports that every machine has.
 pub const TRANSPORTS: [&str; 2] = ["shm", "tcp"];
 
-/// Those, and a world whose lower half shares memory while each other rank is a host of its own.
-pub const PLACEMENTS: [&str; 3] = ["shm", "tcp", "mixed"];
+/// The transports that a test should pass on: those, or the list in `FANFOLD_TEST_TRANSPORTS`.
+pub fn transports() -> Vec<&'static str> {
+    static CHOSEN: LazyLock<Option<String>> = LazyLock::new(|| std::env::var("FANFOLD_TEST_TRANSPORTS").ok());
+    CHOSEN.as_ref().map_or(TRANSPORTS.into(), |list| list.split(',').collect())
+}
+
+/// The last of the [`transports`], which is the one between hosts.
+pub fn network() -> &'static str {
+    transports().pop().unwrap()
+}
 
 /// A loopback port to meet at, reserved as a launcher does it.
 pub struct Rendezvous(TcpSocket);
@@ -40,20 +49,22 @@ impl Rendezvous {
     }
 }
 
-/// All the ranks of a new world, in one of the [`PLACEMENTS`].
+/// All the ranks of a new world, on one transport or else `mixed`: its lower half then shares memory,
+/// while each other rank is a host of its own.
 pub fn world(size: usize, placement: &str) -> Vec<Communicator> {
     if placement != "mixed" {
         return Communicator::builder().transports(placement).timeout(TIMEOUT).local(size).wait().unwrap();
     }
     let rendezvous = Rendezvous::reserve();
-    let join = |rank| rendezvous.rank(rank, size).transports(if 2 * rank < size { "shm,tcp" } else { "tcp" });
+    let allowed = |rank| format!("{}{}", if 2 * rank < size { "shm," } else { "" }, network());
+    let join = |rank| rendezvous.rank(rank, size).transports(allowed(rank));
     run(try_join_all((0..size).map(|rank| join(rank).connect()))).unwrap()
 }
 
 /// A world of each size in each placement that differs at that size. A failed test's output shows which.
 pub fn worlds(sizes: impl IntoIterator<Item = usize>) -> impl Iterator<Item = Vec<Communicator>> {
     sizes.into_iter().flat_map(|size| {
-        PLACEMENTS.into_iter().take(size).map(move |placement| {
+        transports().into_iter().take(size).chain((size > 2).then_some("mixed")).map(move |placement| {
             println!("{size} ranks, {placement}");
             world(size, placement)
         })

@@ -6,7 +6,7 @@ use std::process::{Command, ExitStatus};
 use fanfold::Communicator;
 
 use crate::processes::{Process, place, start_all};
-use crate::ranks::{Rendezvous, TIMEOUT, TRANSPORTS, run};
+use crate::ranks::{Rendezvous, TIMEOUT, transports, run};
 
 const IS_RANK: &str = "FANFOLD_TEST_IS_RANK";
 /// A rank's status when it has passed. Zero would also be that of a program that found no such test.
@@ -32,7 +32,7 @@ pub fn exit() -> ! {
 pub fn in_processes(sizes: impl IntoIterator<Item = usize>, rank: impl AsyncFnOnce(&Communicator)) {
     as_rank(rank);
     for size in sizes {
-        for transport in TRANSPORTS {
+        for transport in transports() {
             assert_passed(&run_ranks(size, transport, tempfile::tempdir().unwrap().path()));
         }
     }

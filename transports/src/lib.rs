@@ -17,7 +17,7 @@ mod tls;
 mod unforked;
 
 pub use bell::{Bell, Ringer};
-pub use link::{Header, Interest, Link, SharedHeap};
+pub use link::{Header, Interest, Link, MOST_LENT_BYTES, SharedHeap};
 pub use loopback::LoopLink;
 pub use shm::ShmLink;
 pub use tcp::TcpLink;

@@ -10,6 +10,9 @@ use crate::rdma::Remote;
 /// The start of every frame. It leaves room in a cache line for a link's own word and a tiny payload.
 pub type Header = [u64; 5];
 
+/// The longest payload of a lent frame. It bounds the time for which one holds up the frames behind it.
+pub const MOST_LENT_BYTES: usize = 256 << 10;
+
 /// What an armed link rings its bell for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Interest {
@@ -116,7 +119,8 @@ pub trait SharedHeap {
     /// or a card reads it. It must not change until the frame has been [taken](Self::taken).
     fn send_lent(&mut self, header: &Header, offset: u64, len: usize) -> bool;
 
-    /// How many of the frames sent so far, lent or not, the peer has consumed.
+    /// How many of the frames sent so far, lent or not, the peer is known to have consumed. A lent one
+    /// always comes to count.
     fn taken(&mut self) -> u64;
 
     /// Maps `len` bytes at `offset` of the peer's heap.

@@ -62,6 +62,7 @@ impl Rank {
             ("stop", []) => raise(verb, Signal::STOP),
             ("fork", []) => return Ok(fork().to_string()),
             ("names", []) => return Ok(format!("{:?}", comm.all_gather_value(&self.name).wait()?)),
+            ("path", []) => return Ok(comm.path(comm.rank() ^ 1).wait()?.to_string()),
             ("sum", &[count]) => sum(&comm, count)?,
             ("sums", &[count]) => loop {
                 sum(&comm, count)?;

@@ -6,7 +6,7 @@ use fanfold_tests::held::{Held, junk};
 use fanfold_tests::model::{Case, FORMS, Form, Side};
 use fanfold_tests::polling::Fate::{self, Dropped, Leaked};
 use fanfold_tests::polling::{Polled, at_each_yield_point, poll_all, until};
-use fanfold_tests::ranks::{Rendezvous, TRANSPORTS, assert_works, each, lanes, run, world, worlds};
+use fanfold_tests::ranks::{Rendezvous, transports, assert_works, each, lanes, run, world, worlds};
 use fanfold_tests::values::{assert_same, numbers, sum_of_numbers};
 use futures::future::LocalBoxFuture;
 use futures::{FutureExt, StreamExt, TryFutureExt};
@@ -150,7 +150,7 @@ fn ranks_that_drop_calls_while_their_peers_run_never_cause_a_wrong_result() {
 
 /// Runs `trial` for messages that are small, medium and beyond the budget, which is least in a world of 8.
 fn with_messages(trial: impl Fn(&[Communicator], Memory, usize, usize) -> bool) {
-    for transport in TRANSPORTS {
+    for transport in transports() {
         let (comms, mut id) = (world(8, transport), 0);
         for memory in [Slice(0), Buffer] {
             for (count, exact) in [(3, 16), (MEDIUM * 5, 16), (600_000, 3)] {

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use fanfold::{DataType, HostBuffer, ReduceOp, bf16};
 use fanfold_tests::held::Memory::{self, Buffer, Range, Slice};
 use fanfold_tests::model::{Case, Form};
-use fanfold_tests::ranks::{TRANSPORTS, each, in_worlds, world, worlds};
+use fanfold_tests::ranks::{transports, each, in_worlds, world, worlds};
 use fanfold_tests::values::{PERIOD, cycle, numbers, operators};
 
 const FORMS: [Form; 2] = [Form::AllReduce, Form::AllReduceInto];
@@ -138,7 +138,7 @@ fn more_elements_than_32_bits_count() {
         comm.with_timeout(std::time::Duration::from_secs(600)).all_reduce(x).wait().unwrap();
         assert!(x.len() == COUNT && x.chunks(sum.len()).all(|chunk| *chunk == sum[..chunk.len()]));
     };
-    for transport in TRANSPORTS {
+    for transport in transports() {
         each(world(2, transport), async |comm| reduce(&comm, &mut vec![0; COUNT]));
         each(world(2, transport), async |comm| reduce(&comm, &mut HostBuffer::zeroed(COUNT).unwrap()));
     }

@@ -4,7 +4,7 @@ use std::os::unix::process::ExitStatusExt;
 
 use fanfold::{Communicator, Error, HostBuffer};
 use fanfold_tests::polling::Polled;
-use fanfold_tests::ranks::TRANSPORTS;
+use fanfold_tests::ranks::transports;
 use fanfold_tests::rerun::{as_rank, assert_passed, exit, in_processes, run_ranks};
 use fanfold_tests::values::{assert_same, numbers, sum_of_numbers};
 use rustix::process::{Signal, getpid, kill_process};
@@ -126,7 +126,7 @@ fn a_rank_killed_in_a_call_is_named_and_nothing_is_left_behind() {
         assert_eq!(comm.recv_vec::<u8>(peer).await.unwrap().data, [7]);
         comm.close().await.unwrap();
     });
-    for transport in TRANSPORTS {
+    for transport in transports() {
         let folder = tempfile::tempdir().unwrap();
         let mut ranks = run_ranks(3, transport, folder.path());
         assert_eq!(ranks.remove(1).0.signal(), Some(Signal::KILL.as_raw()));

@@ -7,7 +7,7 @@ use std::thread;
 use std::time::Instant;
 
 use fanfold::{Communicator, Error, Result, Steps};
-use fanfold_tests::ranks::{Rendezvous, each, world};
+use fanfold_tests::ranks::{network, Rendezvous, each, world};
 use futures::FutureExt;
 
 use super::grow::{at, start};
@@ -46,7 +46,7 @@ async fn recover(mut comm: Communicator) -> usize {
 
 #[test]
 fn the_others_go_on_without_a_rank_that_drops_its_shrink() {
-    for (transport, quitter) in [("shm", 0), ("tcp", 0), ("shm", 2)] {
+    for (transport, quitter) in [("shm", 0), (network(), 0), ("shm", 2)] {
         with_each_life(|life| {
             let outcomes = each(world(3, transport), async |comm| {
                 if comm.rank() == quitter {
@@ -129,7 +129,7 @@ fn a_job_outlives_a_newcomer_that_drops_its_connect() {
 
 #[test]
 fn a_dropped_split_is_named_and_the_ranks_can_start_afresh() {
-    for transport in TRANSPORTS {
+    for transport in transports() {
         with_each_life(|life| {
             let outcomes = each(world(3, transport), async |comm| {
                 let has_split = if comm.rank() == 1 {

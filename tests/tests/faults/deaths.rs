@@ -96,7 +96,7 @@ fn what_was_sent_before_close_arrives_after_its_sender_has_exited() {
 
 #[test]
 fn abort_waits_for_nothing_and_fails_the_calls_of_other_threads() {
-    for transport in TRANSPORTS {
+    for transport in transports() {
         let comms = world(3, transport);
         let (comm, bulk) = (&comms[0], vec![0u8; 50 << 20]);
         thread::scope(|scope| {

@@ -25,7 +25,7 @@ pub fn start(rendezvous: &str, world: usize) -> Vec<Communicator> {
 
 #[test]
 fn rank_0_is_replaced_again_and_again() {
-    for (transport, by_tcp) in [("shm", false), ("shm", true), ("tcp", false), ("tcp", true)] {
+    for (transport, by_tcp) in transports().into_iter().flat_map(|name| [(name, false), (name, true)]) {
         let (mut job, port) = (Job::new(transport), Rendezvous::reserve());
         if by_tcp {
             job.rendezvous = port.address();

@@ -12,7 +12,7 @@ mod stops;
 use std::process::Command;
 use std::time::Duration;
 
-use fanfold_tests::ranks::TRANSPORTS;
+use fanfold_tests::ranks::transports;
 use fanfold_tests::script::Job;
 
 /// Far over any time that is promised, and far under the ranks' timeout.
@@ -24,7 +24,7 @@ fn program() -> Command {
 
 /// On each transport, starts a job whose ranks follow their `script`, and gives it to `check`.
 fn jobs<'a>(world: usize, script: impl Fn(usize) -> &'a str, check: impl Fn(&mut Job)) {
-    for transport in TRANSPORTS {
+    for transport in transports() {
         println!("{world} ranks on {transport}");
         let mut job = Job::new(transport);
         job.start(world, |rank| (program(), script(rank)));

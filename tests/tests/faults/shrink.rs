@@ -97,7 +97,7 @@ fn a_part_of_a_split_shrinks_and_leaves_the_whole_alone() {
 
 #[test]
 fn ranks_that_close_as_soon_as_they_have_shrunk_do_not_confuse_the_others() {
-    for transport in TRANSPORTS {
+    for transport in transports() {
         each(world(10, transport), async |mut comm: Communicator| {
             for _ in 0..10 {
                 let fresh = comm.shrink().await.unwrap();

@@ -14,7 +14,7 @@ const WORLD: usize = 4;
 
 #[test]
 fn a_thousand_joins_leave_no_thread_descriptor_or_mapping_behind() {
-    for transport in TRANSPORTS {
+    for transport in transports() {
         let (mut job, port) = (Job::new(transport), Rendezvous::reserve());
         job.rendezvous = port.address();
         job.start(2, |_| (program(), "close churn:1000"));

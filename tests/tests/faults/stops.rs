@@ -71,7 +71,7 @@ fn a_stopped_rank_does_not_take_the_ends_of_its_links_for_deaths() {
         2 => "names stop shrink",
         _ => "names sleep:100 flood:2 within:1000 shrink grow:1 sleep:11000 await:0",
     };
-    let mut jobs = TRANSPORTS.map(Job::new);
+    let mut jobs = Vec::from_iter(transports().into_iter().map(Job::new));
     for job in &mut jobs {
         job.start(3, |rank| (program(), script(rank)));
         job.add_newcomer(program(), "await:0");

@@ -7,7 +7,7 @@
 use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, AtomicU8};
 use std::sync::{Arc, OnceLock};
 use std::task::Waker;
 use std::time::Duration;
@@ -20,7 +20,8 @@ use tokio::io::unix::AsyncFd;
 use super::nearness::Slot;
 use super::queue::{Failure, Operation, Queue, Request, Traffic};
 use super::survey::{Port, survey};
-use super::verbs::{Completions, Domain, is_forked};
+use super::verbs::sys::IBV_ACCESS_LOCAL_WRITE;
+use super::verbs::{Completions, Domain, Pages, Region, is_forked};
 
 /// Room for the links of a small job. The queue doubles when they need more.
 const FIRST_COMPLETIONS: usize = 4 << 10;
@@ -32,6 +33,7 @@ const POLL_BATCH: usize = 8;
 const TICK: Duration = Duration::from_millis(2);
 
 static CARDS: OnceLock<Vec<Card>> = OnceLock::new();
+static SINK: AtomicU8 = AtomicU8::new(0);
 
 pub struct Card {
     /// Its place among the process's cards.
@@ -40,6 +42,8 @@ pub struct Card {
     pub slot: Option<Slot>,
     pub domain: Arc<Domain>,
     pub completions: Arc<Completions>,
+    /// A byte for reads whose data nobody wants, with its address.
+    pub sink: (Arc<Region>, u64),
     /// It is or was a rail of a link that is not encrypted.
     pub serves_windows: AtomicBool,
     state: Mutex<State>,
@@ -95,10 +99,14 @@ impl Card {
         let channel = completions.as_fd().try_clone_to_owned()?;
         // SAFETY: the descriptor is owned, and nothing here replaces or closes it.
         let channel = unsafe { AsyncFd::register_with_interest(channel, tokio::io::Interest::READABLE) }?;
+        let (domain, address) = (Domain::new(port.device.clone())?, SINK.as_ptr().expose_provenance() as u64);
+        // SAFETY: it gives no remote rights.
+        let sink = unsafe { domain.register(Pages::At(address), 1, address, IBV_ACCESS_LOCAL_WRITE) }?;
         let card = Self {
             index,
             slot: Slot::of_card(&port.profile.name),
-            domain: Domain::new(port.device.clone())?,
+            domain,
+            sink: (Arc::new(sink), address),
             port,
             completions,
             serves_windows: AtomicBool::new(false),

@@ -4,7 +4,7 @@ use std::ffi::c_uint;
 use std::ops::Range;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::{fmt, io};
 
 use parking_lot::Mutex;
@@ -104,7 +104,7 @@ impl Memory {
         cards.sort_by_key(|card| self.distance(card));
         let len = range.end.checked_sub(range.start).filter(|&len| len > 0 && !cards.is_empty())?;
         let address = self.address(range.start, len as usize)?;
-        let mut key = Key { address: fresh_base(address, len).ok()?, len, cards: [None; MOST_RAILS] };
+        let mut key = Key { address: fresh_base(address).ok()?, len, cards: [None; MOST_RAILS] };
         let writing = if writable { IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE } else { 0 };
         let (access, mut regions) = (IBV_ACCESS_REMOTE_READ | writing, Vec::new());
         for (card, entry) in cards.into_iter().zip(&mut key.cards) {
@@ -169,18 +169,13 @@ impl fmt::Debug for Memory {
     }
 }
 
-/// Where peers are to find `len` bytes at `address`.
+/// Where peers are to find the bytes at `address`.
 ///
-/// Cards reuse their keys, but no two registrations ever share these addresses, so a stale key reaches
-/// nothing. They start at random, which keeps a key from meaning anything in another process.
-pub(super) fn fresh_base(address: u64, len: u64) -> io::Result<u64> {
-    static NEXT_PAGE: AtomicU64 = AtomicU64::new(0);
-    if NEXT_PAGE.load(Ordering::Relaxed) == 0 {
-        let first = (u64::from_le_bytes(super::random()?) >> 2) / HUGE_PAGE_BYTES;
-        let _ = NEXT_PAGE.compare_exchange(0, first + 1, Ordering::Relaxed, Ordering::Relaxed);
-    }
-    let page = NEXT_PAGE.fetch_add(len / HUGE_PAGE_BYTES + 2, Ordering::Relaxed);
-    Ok(page.wrapping_mul(HUGE_PAGE_BYTES) + address % HUGE_PAGE_BYTES)
+/// A card's keys are easy to guess and soon reused. This has 41 random bits more, so neither a stale key
+/// nor what a peer knows of one registration reaches another.
+pub(super) fn fresh_base(address: u64) -> io::Result<u64> {
+    let page = (u64::from_le_bytes(super::random()?) >> 2) / HUGE_PAGE_BYTES;
+    Ok(page * HUGE_PAGE_BYTES + address % HUGE_PAGE_BYTES)
 }
 
 /// What a peer needs to reach an [`Exposure`].

@@ -12,6 +12,7 @@ use std::{fmt, io};
 
 use parking_lot::Mutex;
 
+use super::card::Card;
 use super::memory::{Key, Memory};
 use super::pair::{Pair, Purpose};
 use super::pairing::Track;
@@ -96,6 +97,8 @@ impl Remote {
             transfer.failure = Some(cause.into());
             Vec::new()
         }) {
+            let read_back = requests.last().filter(|_| direction == Direction::Write);
+            requests.extend(read_back.map(|write| reading_back(write, pair.card)));
             let Some(last) = requests.last_mut() else { continue };
             last.is_awaited = true;
             // SAFETY: the spans lie inside `memory`, which `keep` holds until these have ended.
@@ -167,6 +170,18 @@ impl Gate {
             self.pair = None;
             self.track.take_if(|_| failure.is_silence);
         }
+    }
+}
+
+/// A card acknowledges a write while it may still be on the bus, where news that comes by another card, or
+/// to other memory than a GPU's, can overtake it. A read is answered only after the writes before it.
+fn reading_back(write: &Request, card: &Card) -> Request {
+    let (sink, addr) = card.sink.clone();
+    Request {
+        operation: Operation::Read,
+        pieces: [ibv_sge { addr, length: 1, lkey: sink.local_key }, ibv_sge::default()],
+        region: Some(sink),
+        ..*write
     }
 }
 

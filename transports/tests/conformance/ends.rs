@@ -10,10 +10,12 @@ use std::time::Duration;
 use fanfold_transports::sim::{Layout, Network, Path};
 use fanfold_transports::{Bell, Header, Interest, Link, LoopLink, ShmLink, Side, TcpLink, TlsKey};
 
+use crate::cards::Wires;
+
 /// Long enough for a loaded machine. A wait that takes longer has lost its wake-up.
 const PATIENCE: Duration = Duration::from_secs(20);
 /// What the bell calls the other end.
-const PEER: usize = 5;
+pub const PEER: usize = 5;
 
 #[derive(Clone)]
 pub struct End {
@@ -34,7 +36,7 @@ pub fn payload(number: usize, len: usize) -> Vec<u8> {
 }
 
 impl End {
-    fn new(link: impl Link + 'static, bell: Arc<Bell>) -> Self {
+    pub fn new(link: impl Link + 'static, bell: Arc<Bell>) -> Self {
         Self { link: Rc::new(RefCell::new(link)), bell }
     }
 
@@ -113,11 +115,11 @@ impl End {
     }
 }
 
-fn bells() -> [Arc<Bell>; 2] {
+pub fn bells() -> [Arc<Bell>; 2] {
     [(); 2].map(|()| Bell::new().unwrap())
 }
 
-fn in_real_time(test: impl Future<Output = ()>) {
+pub fn in_real_time(test: impl Future<Output = ()>) {
     tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(test);
 }
 
@@ -157,6 +159,14 @@ pub fn tls(case: impl AsyncFn(End, End)) {
         let (ours, theirs) = tokio::join!(end(ours, Side::Caller), end(theirs, Side::Listener));
         case(ours, theirs).await;
     });
+}
+
+pub fn rdma(case: impl AsyncFn(End, End)) {
+    Wires::BOTH.test(async |a, b, _| case(a, b).await);
+}
+
+pub fn sealed_rdma(case: impl AsyncFn(End, End)) {
+    Wires { is_encrypted: true, ..Wires::BOTH }.test(async |a, b, _| case(a, b).await);
 }
 
 /// Both ends are the same link.

@@ -1,12 +1,15 @@
 //! What [`Link`] promises, checked on every transport.
 
+mod cards;
 mod ends;
+mod one_sided;
+mod rails;
 
 use std::io::ErrorKind;
 use std::time::Duration;
 
 use fanfold_core::memory::{Buffers, HostBytes, Side};
-use fanfold_transports::{Interest, Link};
+use fanfold_transports::{Interest, Link, MOST_LENT_BYTES};
 use tokio::join;
 
 use self::ends::{End, header, payload};
@@ -17,9 +20,9 @@ const SILENCE: Duration = Duration::from_millis(30);
 const FLOOD_BYTES: usize = 256 << 20;
 
 macro_rules! suite {
-    ($($transport:ident: $($case:ident)*;)*) => {$(
+    ($($(#[$attribute:meta])? $transport:ident: $($case:ident)*;)*) => {$(
         mod $transport {
-            suite!(@cases $transport
+            suite!(@cases [$($attribute)?] $transport
                 frames_of_every_size_arrive_in_order
                 a_payload_is_consumed_in_parts
                 read_into_moves_what_fits
@@ -30,17 +33,21 @@ macro_rules! suite {
             );
         }
     )*};
-    (@cases $transport:ident $($case:ident)*) => {$(
+    (@cases $attribute:tt $transport:ident $($case:ident)*) => {$(
+        suite!(@case $attribute $transport $case);
+    )*};
+    (@case [$($attribute:meta)?] $transport:ident $case:ident) => {
         #[test]
+        $(#[$attribute])?
         fn $case() {
             crate::ends::$transport(crate::$case);
         }
-    )*};
+    };
 }
 
 macro_rules! suite_for_two_ends {
-    ($($transport:ident: $($case:ident)*;)*) => {
-        suite! {$($transport:
+    ($($(#[$attribute:meta])? $transport:ident: $($case:ident)*;)*) => {
+        suite! {$($(#[$attribute])? $transport:
             a_full_link_refuses_and_rings_when_there_is_room
             no_wake_up_is_lost_in_a_long_exchange
             flushed_frames_outlive_their_sender
@@ -56,6 +63,10 @@ suite_for_two_ends! {
     tcp: a_frame_that_was_read_ahead_rings;
     tls: a_frame_that_was_read_ahead_rings;
     sim:;
+    #[ignore = "needs Soft-RoCE: tests/rdma/run"]
+    rdma: lent_frames_keep_their_place_and_are_counted_when_taken;
+    #[ignore = "needs Soft-RoCE: tests/rdma/run"]
+    sealed_rdma:;
 }
 
 /// The sizes around each power of two, where links change their method, and the largest.
@@ -257,22 +268,24 @@ async fn an_end_that_has_hung_up_still_reads(a: End, b: End) {
 }
 
 async fn lent_frames_keep_their_place_and_are_counted_when_taken(a: End, b: End) {
-    let len = 3 * a.link().max_payload() + 1;
+    let len = (3 * a.link().max_payload() + 1).min(MOST_LENT_BYTES);
     let mut memory = HostBytes::zeroed(len, 1).unwrap();
     memory.as_mut_slice().copy_from_slice(&payload(1, len));
     let offset = Buffers::input(memory.borrow(0..len)).heap_offset(Side::Input).unwrap();
     let taken = |link: &mut dyn Link| link.shared_heap().unwrap().taken();
+    // Over RDMA a small frame that was copied counts only with the next credit.
+    let copied = u64::from(a.link().peer_heap().is_some());
 
     a.send(0, 100).await;
     assert!(a.link().shared_heap().unwrap().send_lent(&header(1), offset, len));
     a.send(2, 100).await;
     b.receive(0, 100).await;
     b.peek().await.unwrap();
-    assert_eq!(taken(&mut *a.link()), 1, "a frame is on loan until it is consumed");
+    assert_eq!(taken(&mut *a.link()), copied, "a frame is on loan until it is consumed");
     let wait = a.until(Interest::FramesAndRoom, |link| Ok((taken(link) == 2).then_some(())));
     join!(wait, b.receive(1, len)).0.unwrap();
     b.receive(2, 100).await;
-    assert_eq!(taken(&mut *a.link()), 3);
+    assert_eq!(taken(&mut *a.link()), 2 + copied);
 }
 
 async fn a_loan_outside_the_heap_is_an_error(a: End, b: End) {

@@ -3,6 +3,7 @@
 use std::cmp::Reverse;
 
 use fanfold_core::View;
+use fanfold_transports::MOST_LENT_BYTES;
 
 use super::{Alert, Port};
 use crate::nic::budget::UNIT_BYTES;
@@ -12,8 +13,6 @@ use crate::nic::frame::{Frame, Kind};
 
 /// A frame this small queues for a full link at once, which puts it ahead of every bulk sender.
 const SMALL_BYTES: usize = 16 << 10;
-/// Bounds the time for which one lent frame holds up the frames behind it.
-const MOST_LENT_BYTES: usize = 256 << 10;
 /// Payloads kept for the outbox to reuse.
 const SPARE_PAYLOADS: usize = 4;
 

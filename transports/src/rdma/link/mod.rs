@@ -223,6 +223,8 @@ impl Link for RdmaLink {
         for (rail, gate) in self.remote.take_unannounced() {
             self.backstop.tell(Message::Knock { rail, gate });
         }
+        // A failed rail rings too, and `peek` would not look while a frame waits to be read.
+        self.look();
         self.attend_to_tcp();
         Ok(self.peers_end.is_some() || self.ended.is_some())
     }

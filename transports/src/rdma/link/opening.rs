@@ -208,7 +208,7 @@ fn make_rail(
     };
     // A frame is read only after its completion, so its bytes may land in any order.
     let writable = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_RELAXED_ORDERING;
-    let base = fresh_base(incoming.address(), MAPPED_BYTES as u64)?;
+    let base = fresh_base(incoming.address())?;
     let rail = Rail {
         outgoing: register(outgoing, outgoing.address(), IBV_ACCESS_LOCAL_WRITE)?,
         incoming: register(incoming, base, writable)?,

@@ -10,10 +10,10 @@ use std::ptr::NonNull;
 use fanfold_core::ViewMut;
 use rustix::mm::{Advice, MapFlags, ProtFlags};
 
-use crate::Header;
+use crate::{Header, MOST_LENT_BYTES};
 
 /// Large enough that a work request costs nothing beside it, and small enough to stripe.
-pub const MAX_PAYLOAD: usize = 256 << 10;
+pub const MAX_PAYLOAD: usize = MOST_LENT_BYTES;
 /// 40 µs of a 400 Gb/s link, which covers a credit's round trip.
 pub const RING_BYTES: usize = 2 << 20;
 /// The frames that a receiver may have unconsumed.
