@@ -9,7 +9,8 @@ use fanfold_transports::rdma::RailWatch;
 pub use fanfold_transports::rdma::{RdmaDevice, RdmaRail, rdma_devices};
 use tokio::sync::{mpsc, watch};
 
-use crate::{Communicator, Steps};
+use crate::peer::reword;
+use crate::{Communicator, Peer, Steps};
 
 /// A way of moving bytes between two ranks, fastest first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -102,6 +103,20 @@ impl Communicator {
                 path.transport = Transport::Tcp;
                 path.passed_over.push((Transport::Rdma, "every rail has failed".into()));
             }
+            Ok(path)
+        })
+    }
+}
+
+impl Peer {
+    /// How this process reaches the peer.
+    ///
+    /// # Cancel safety
+    /// It changes nothing.
+    pub fn path(&self) -> Steps<'_, Path> {
+        Steps::new(async {
+            let mut path = self.comm.path(self.other()).await.map_err(|error| self.blame(error))?;
+            path.passed_over.iter_mut().for_each(|(_, why)| *why = reword(why, self.comm.rank(), &self.name));
             Ok(path)
         })
     }

@@ -82,7 +82,8 @@ fn rank(data: &mut impl DataMut<u8>, bytes: usize) {
         }
         comm.barrier().wait().unwrap();
     };
-    let posted = || traffic().iter().fold([0; 2], |[a, b], (_, card)| [a + card.work_requests, b + card.doorbells]);
+    let posted =
+        || traffic().iter().fold([0; 2], |[a, b], (_, card)| [a + card.work_requests, b + card.doorbells]);
     pass(1);
     let (before, start) = (posted(), Instant::now());
     pass(BYTES_IN_A_RUN / bytes);

@@ -6,7 +6,7 @@ use std::process::{Command, ExitStatus};
 use fanfold::Communicator;
 
 use crate::processes::{Process, place, start_all};
-use crate::ranks::{Rendezvous, TIMEOUT, transports, run};
+use crate::ranks::{Rendezvous, TIMEOUT, run, transports};
 
 const IS_RANK: &str = "FANFOLD_TEST_IS_RANK";
 /// A rank's status when it has passed. Zero would also be that of a program that found no such test.

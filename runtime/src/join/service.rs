@@ -170,8 +170,7 @@ async fn answer(mut door: Door, card: Card, patience: Duration, queue: mpsc::Sen
         tokio::select! {
             arrival = door.next() => match arrival {
                 Arrival::Admitted { connection, .. } => {
-                    let welcome = timeout(HANDSHAKE_TIMEOUT, welcome(connection, card.clone(), patience, queue.clone()));
-                    opening.spawn(async { welcome.await.ok().flatten() });
+                    opening.spawn(welcome(connection, card.clone(), patience, queue.clone()));
                 }
                 Arrival::Refused { .. } => {}
                 Arrival::Jammed(cause) => tracing::warn!(%cause, "cannot accept a peer"),
@@ -187,10 +186,14 @@ async fn welcome(
     timeout: Duration,
     queue: mpsc::Sender<Paired>,
 ) -> Option<()> {
-    let place = queue.reserve().await.ok()?;
-    let theirs: Card = read_frame(connection.stream(), MAX_CARD_BYTES).await.ok()?;
-    write_frame(connection.stream(), &own).await.ok()?;
-    connection.stream().read_u8().await.ok()?;
+    let introductions = async {
+        let place = queue.reserve().await.ok()?;
+        let theirs: Card = read_frame(connection.stream(), MAX_CARD_BYTES).await.ok()?;
+        write_frame(connection.stream(), &own).await.ok()?;
+        connection.stream().read_u8().await.ok().map(|_| (place, theirs))
+    };
+    // Opening the link has a longer limit of its own.
+    let (place, theirs) = tokio::time::timeout(HANDSHAKE_TIMEOUT, introductions).await.ok()??;
     let from = match &connection {
         Connection::Tcp(stream) => stream.peer_addr().ok(),
         Connection::Tls(stream) => stream.get_ref().0.peer_addr().ok(),

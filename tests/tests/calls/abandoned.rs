@@ -6,7 +6,7 @@ use fanfold_tests::held::{Held, junk};
 use fanfold_tests::model::{Case, FORMS, Form, Side};
 use fanfold_tests::polling::Fate::{self, Dropped, Leaked};
 use fanfold_tests::polling::{Polled, at_each_yield_point, poll_all, until};
-use fanfold_tests::ranks::{Rendezvous, transports, assert_works, each, lanes, run, world, worlds};
+use fanfold_tests::ranks::{Rendezvous, assert_works, each, lanes, run, transports, world, worlds};
 use fanfold_tests::values::{assert_same, numbers, sum_of_numbers};
 use futures::future::LocalBoxFuture;
 use futures::{FutureExt, StreamExt, TryFutureExt};

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use fanfold::{DataType, HostBuffer, ReduceOp, bf16};
 use fanfold_tests::held::Memory::{self, Buffer, Range, Slice};
 use fanfold_tests::model::{Case, Form};
-use fanfold_tests::ranks::{transports, each, in_worlds, world, worlds};
+use fanfold_tests::ranks::{each, in_worlds, transports, world, worlds};
 use fanfold_tests::values::{PERIOD, cycle, numbers, operators};
 
 const FORMS: [Form; 2] = [Form::AllReduce, Form::AllReduceInto];

@@ -7,7 +7,7 @@ use std::thread;
 use std::time::Instant;
 
 use fanfold::{Communicator, Error, Result, Steps};
-use fanfold_tests::ranks::{network, Rendezvous, each, world};
+use fanfold_tests::ranks::{Rendezvous, each, network, world};
 use futures::FutureExt;
 
 use super::grow::{at, start};

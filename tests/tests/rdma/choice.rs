@@ -46,7 +46,8 @@ fn with_no_device_ranks_take_tcp_if_they_may() {
 #[ignore = "needs Soft-RoCE: tests/rdma/run"]
 fn a_low_memlock_limit_is_named() {
     // The first has no room for a ring. The second has, and then too little for the buffer.
-    let limited = |kib| format!("ulimit -l {kib}; FANFOLD_RDMA_DEVICES=rxe0 exec setpriv --bounding-set -ipc_lock");
+    let limited =
+        |kib| format!("ulimit -l {kib}; FANFOLD_RDMA_DEVICES=rxe0 exec setpriv --bounding-set -ipc_lock");
     let job = job_after(&limited(64), "rdma,tcp");
     job.all_say(0..2, "sum", "ok");
     job.step(0, "path").says("tcp;").says("the memlock limit of 64 KiB: raise `ulimit -l`");
@@ -58,7 +59,10 @@ fn a_low_memlock_limit_is_named() {
 #[ignore = "needs Soft-RoCE: tests/rdma/run"]
 fn devices_are_found_and_used_with_no_setting() {
     let devices = fanfold::rdma_devices().unwrap();
-    assert_eq!(devices.iter().map(|device| &*device.name).collect::<Vec<_>>(), ["rxe0", "rxe1", "rxe2", "rxe3"]);
+    assert_eq!(
+        devices.iter().map(|device| &*device.name).collect::<Vec<_>>(),
+        ["rxe0", "rxe1", "rxe2", "rxe3"]
+    );
     assert!(devices[2].state.as_ref().unwrap().starts_with("RoCE v2, 198.51.100.1, MTU 4096"), "{devices:?}");
     for (encryption, is_encrypted) in [(Encryption::Auto, false), (Encryption::Always, true)] {
         let builder = Communicator::builder().transports("rdma,tcp").encryption(encryption).timeout(TIMEOUT);
@@ -80,5 +84,10 @@ fn peers_that_share_no_world_use_rdma_too() {
         let (data, before) = (Vec::from_iter(0..250_000u32), written());
         let ((), received) = tokio::try_join!(client.send(&data), server.recv_vec::<u32>()).unwrap();
         assert!(received == data && written() - before >= 1_000_000);
+        let path = server.path().await.unwrap().to_string();
+        assert!(
+            path.starts_with("rdma") && path.ends_with("not shm: this process does not allow shm"),
+            "{path}"
+        );
     });
 }

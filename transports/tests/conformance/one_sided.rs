@@ -31,7 +31,8 @@ impl Buffer {
     /// Host memory passed off as a GPU's, whose dmabuf is refused. Its address works as nvidia-peermem's would.
     fn posing_as_device(seed: usize) -> Self {
         let Self { bytes, .. } = Self::new(seed);
-        let (address, dmabuf) = (bytes.as_slice().as_ptr() as u64, Some((sealed_file("no-dmabuf", 0).unwrap(), 0)));
+        let (address, dmabuf) =
+            (bytes.as_slice().as_ptr() as u64, Some((sealed_file("no-dmabuf", 0).unwrap(), 0)));
         // SAFETY: `bytes` stays with it.
         let memory = unsafe { Memory::of_device(DeviceMemory { address, len: BYTES, dmabuf, pci: None }) };
         Self { bytes, memory, start: address }
@@ -51,7 +52,8 @@ impl Buffer {
         key: &Key,
         spans: &[(usize, usize, usize)],
     ) -> io::Result<()> {
-        let span = |&(local, remote, len)| Span { local: self.start + local as u64, remote: remote as u64, len };
+        let span =
+            |&(local, remote, len)| Span { local: self.start + local as u64, remote: remote as u64, len };
         let remote = ends[0].link().remote().unwrap();
         // SAFETY: the transfer is awaited here.
         let transfer = unsafe { remote.transfer(direction, &self.memory, key, spans.iter().map(span), ()) };
@@ -79,7 +81,8 @@ fn scattered_writes_and_reads_stripe_and_touch_nothing_else() {
             let (local, target, expected) = (make(1), make(2), payload(2, BYTES));
             let exposure = target.expose(1001, BYTES - 2000, true);
             // More than a send queue holds, and one that is cut up.
-            let mut spans: Vec<_> = (0..300).map(|block| (block * 700, (299 - block) * 1000, block)).collect();
+            let mut spans: Vec<_> =
+                (0..300).map(|block| (block * 700, (299 - block) * 1000, block)).collect();
             spans.push((1 << 20, 1 << 20, (1 << 20) + 5));
             let before = ["rxe0", "rxe2"].map(posted);
             local.transfer([&a, &b], Direction::Write, exposure.key(), &spans).await.unwrap();
@@ -141,7 +144,9 @@ fn a_dropped_transfer_keeps_its_memory_until_it_has_ended() {
         let (exposure, remote) = (target.expose(0, BYTES, false), a.link().remote().unwrap());
         let span = Span { local: local.start, remote: 0, len: BYTES };
         // SAFETY: `local` is left alone until `keep` has been let go.
-        drop(unsafe { remote.transfer(Direction::Read, &local.memory, exposure.key(), [span], keep.clone()) });
+        drop(unsafe {
+            remote.transfer(Direction::Read, &local.memory, exposure.key(), [span], keep.clone())
+        });
         assert_eq!(Arc::strong_count(&keep), 2);
         let let_go = async {
             while Arc::strong_count(&keep) > 1 {

@@ -12,7 +12,9 @@ use crate::{receive_all, send_all};
 /// Frames that stay on the first rail between ones that stripe, enough to go round the ring.
 fn mixed_sizes() -> Vec<usize> {
     let mut random = fastrand::Rng::with_seed(6);
-    (0..90).map(|number| if number % 3 == 0 { random.usize(16 << 10..200 << 10) } else { random.usize(..300) }).collect()
+    (0..90)
+        .map(|number| if number % 3 == 0 { random.usize(16 << 10..200 << 10) } else { random.usize(..300) })
+        .collect()
 }
 
 /// Sends both ways at once, and calls `midway` with frames in flight. Nothing may come twice.
@@ -66,7 +68,8 @@ async fn exchange<T>(a: &End, b: &End, midway: impl FnOnce() -> T) -> T {
 
 fn failed(rails: &RailWatch) -> Vec<String> {
     let rails = rails.lock();
-    let mut names: Vec<_> = rails.iter().filter(|rail| rail.failure.is_some()).map(|rail| rail.local.clone()).collect();
+    let mut names: Vec<_> =
+        rails.iter().filter(|rail| rail.failure.is_some()).map(|rail| rail.local.clone()).collect();
     names.sort();
     names
 }
@@ -80,10 +83,15 @@ pub fn posted(card: &str) -> Traffic {
 fn large_frames_stripe_and_share_doorbells() {
     Wires::BOTH.test(async |a, b, _| {
         let before = ["rxe0", "rxe2"].map(posted);
-        (0..8).for_each(|number| assert!(a.link().send(&header(number), payload(number, 64 << 10)[..].into()).unwrap()));
+        (0..8).for_each(|number| {
+            assert!(a.link().send(&header(number), payload(number, 64 << 10)[..].into()).unwrap())
+        });
         join!(a.flush(), receive_all(&b, &[64 << 10; 8]));
         for (before, after) in before.into_iter().zip(["rxe0", "rxe2"].map(posted)) {
-            assert_eq!((after.work_requests - before.work_requests, after.doorbells - before.doorbells), (4, 1));
+            assert_eq!(
+                (after.work_requests - before.work_requests, after.doorbells - before.doorbells),
+                (4, 1)
+            );
         }
     });
 }
