@@ -17,8 +17,8 @@ fn a_path_says_why_it_is_not_faster() {
     let expected = "tcp; not shm: rank 9 does not allow shm; not rdma: rank 0 does not allow rdma";
     assert_eq!(path(9).unwrap().to_string(), expected);
     assert_eq!(path(10), Err(Error::RankOutsideWorld { rank: 10, world: 10 }));
-    comms[0].abort();
-    assert_eq!(path(7), Err(Error::Closed));
+    comms[1].abort();
+    assert_eq!(comms[1].path(8).wait(), Err(Error::Closed));
 }
 
 /// Two ranks that bash starts after `setup`.
