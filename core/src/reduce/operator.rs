@@ -36,6 +36,12 @@ macro_rules! integers {
             }
             #[inline(always)]
             fn divide<const N: usize>(values: [Self; N], world: u32) -> [Self; N] {
+                let shift = world.trailing_zeros();
+                if world.is_power_of_two() && shift < Self::BITS - 1 {
+                    // Unlike a shift, division rounds negative values up.
+                    let bias = |value: Self| if value < Self::default() { (1 << shift) - 1 } else { 0 };
+                    return tile!(N, |i| values[i].wrapping_add(bias(values[i])) >> shift);
+                }
                 let $world = world.max(1);
                 tile!(N, |i| {
                     let $value = values[i];
