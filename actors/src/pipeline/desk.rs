@@ -9,13 +9,11 @@ use std::time::{Duration, Instant};
 use fanfold_core::Error;
 use fanfold_core::memory::LenderHeap;
 
-use super::manner::{self, Manner};
+use super::manner::{self, Manner, SLICE};
 use super::node::Node;
 use super::turns::{NICS, Nics, PortId, Turns};
 use crate::nic::{ChannelId, LaneId, Nic, Port, Queue, SleeperId, Tray};
 
-/// The longest that a desk spins, and that it leaves an unclaimed message in the way of its letters.
-const SLICE: Duration = Duration::from_micros(30);
 /// The effort between looks at the clock.
 const EFFORT_PER_LOOK: u32 = 32;
 
@@ -193,10 +191,7 @@ impl Desk {
             return self.sleep(waker);
         }
         self.has_waited_a_slice = quiet >= SLICE;
-        if self.has_waited_a_slice || self.manner.crowded && !quiet.is_zero() {
-            // The kernel may have put the peer on this very core.
-            std::thread::yield_now();
-        }
+        self.manner.give_way(quiet);
         false
     }
 

@@ -4,8 +4,11 @@ use std::cell::Cell;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
+use super::core_sharing;
 use crate::clock::Clock;
 
+/// The longest that a poll keeps its thread and the NIC actors from other calls.
+pub const SLICE: Duration = Duration::from_micros(30);
 /// What a small call spends before it turns to the general pipeline: a few microseconds on shared
 /// memory, and a round trip on a fast network.
 const SPRINT_EFFORT: u32 = 512;
@@ -21,14 +24,14 @@ const COMPANY_WAITS: u8 = 32;
 pub struct Manner {
     pub clock: Clock,
     /// Ranks outnumber cores, so spinning would only keep a peer from running.
-    pub crowded: bool,
+    crowded: bool,
     effort_per_attempt: u32,
     patience_micros: AtomicU32,
 }
 
 impl Manner {
     pub fn new(clock: Clock, crowded: bool, uses_network: bool) -> Self {
-        let effort_per_attempt = if crowded || uses_network { EFFORT_OF_A_SYSTEM_CALL } else { 1 };
+        let effort_per_attempt = if uses_network { EFFORT_OF_A_SYSTEM_CALL } else { 1 };
         Self { clock, crowded, effort_per_attempt, patience_micros: PATIENCE_MICROS.1.into() }
     }
 
@@ -53,12 +56,32 @@ impl Manner {
     /// Waits a moment before another attempt, and returns the effort of that.
     #[inline(always)]
     pub fn relax(&self) -> u32 {
-        if self.crowded {
-            std::thread::yield_now()
-        } else if self.effort_per_attempt < EFFORT_OF_A_SYSTEM_CALL {
+        if self.lacks_a_core() {
+            self.yield_core();
+            return EFFORT_OF_A_SYSTEM_CALL;
+        }
+        if self.effort_per_attempt < EFFORT_OF_A_SYSTEM_CALL {
             std::hint::spin_loop()
         }
         self.effort_per_attempt
+    }
+
+    /// Yields to the kernel between two polls of a stuck call, since the awaited rank may want this very
+    /// core. The thread's other calls have their poll first, so thousands do not each give the core away.
+    pub fn give_way(&self, stuck_for: Duration) {
+        if stuck_for >= SLICE || self.lacks_a_core() && !stuck_for.is_zero() {
+            self.yield_core();
+        }
+    }
+
+    #[inline(always)]
+    fn lacks_a_core(&self) -> bool {
+        self.crowded || core_sharing::is_shared()
+    }
+
+    #[inline(always)]
+    fn yield_core(&self) {
+        if self.crowded { std::thread::yield_now() } else { core_sharing::yield_core() }
     }
 
     #[inline(always)]

@@ -5,6 +5,7 @@
 //! owns its progress and its memory; the actors own the links and whatever has been set aside.
 
 mod call;
+mod core_sharing;
 mod desk;
 mod device;
 mod halves;

@@ -8,15 +8,13 @@ use std::time::{Duration, Instant};
 
 use fanfold_core::{Error, Result};
 
-use super::manner;
+use super::manner::{self, SLICE};
 use super::node::Node;
 use super::turns::{NICS, PortId, Turns};
 use crate::clock::Clock;
 use crate::nic::{Seat, SleeperId};
 use crate::observe::{self, FlightId, Subject};
 
-/// The longest that a poll keeps its thread and the NIC actors from other calls.
-const SLICE: Duration = Duration::from_micros(30);
 /// The effort between looks at the clock, where one fruitless attempt on shared memory counts 1.
 const EFFORT_PER_LOOK: u32 = 128;
 const BYTES_PER_EFFORT: usize = 1 << 10;
@@ -326,13 +324,7 @@ impl Wait {
         manner::note_pending(self.identity());
         let stuck_for = self.stuck_for();
         if stuck_for.is_none() || self.times.as_ref().is_some_and(|times| !times.slept) {
-            // The kernel may have put the awaited rank on this very core. The thread's other calls have had
-            // their poll by now, so thousands of them do not each give the core away.
-            if stuck_for
-                .is_some_and(|stuck_for| stuck_for >= SLICE || node.manner.crowded && !stuck_for.is_zero())
-            {
-                std::thread::yield_now();
-            }
+            node.manner.give_way(stuck_for.unwrap_or_default());
             cx.waker().wake_by_ref();
         }
         Poll::Pending
