@@ -7,6 +7,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use fanfold_cli::Job;
+pub use fanfold_cli::is_rank;
 
 pub use self::roles::{Process, Scheduler, role};
 
