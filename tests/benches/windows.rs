@@ -23,7 +23,8 @@ fn main() -> Result<()> {
     let [transport, verb, numbers @ ..] = &arguments[..] else { usage() };
     let numbers: Vec<_> = numbers.iter().map(|number| number.parse().unwrap_or(0)).collect();
     let offset = numbers.get(3).copied().unwrap_or(0);
-    let (&[bytes @ (1..), blocks @ (1..), calls @ (1..), ..], "put" | "get") = (&numbers[..], &verb[..]) else {
+    let (&[bytes @ (1..), blocks @ (1..), calls @ (1..), ..], "put" | "get") = (&numbers[..], &verb[..])
+    else {
         usage()
     };
     let Ok(rank) = env::var("FANFOLD_RANK") else {

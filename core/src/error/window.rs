@@ -10,7 +10,7 @@ use crate::DataType;
 #[allow(missing_docs, reason = "each variant's message explains its fields")]
 pub enum WindowError {
     /// The grant has ended, or this holder has finished with it.
-    #[error("the grant was revoked, has expired or is finished: ask its owner for a new ticket")]
+    #[error("the grant was revoked, has expired or is finished: its owner must make a new grant")]
     Revoked,
 
     /// The ticket is for another holder, or comes from another communicator or connection.

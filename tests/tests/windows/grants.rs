@@ -164,6 +164,23 @@ fn a_grant_expires_with_nobody_polling() {
 }
 
 #[test]
+fn a_renewal_that_succeeds_holds_however_late_it_comes() {
+    let window = counting(1);
+    for round in 0..300 {
+        let grant = window.grant(.., Access::Read).unwrap();
+        grant.expire_after(Duration::ZERO).unwrap();
+        // Timers ring on the millisecond.
+        std::thread::sleep(Duration::from_micros(4 * round));
+        let expected = match grant.expire_after(Duration::from_secs(1000)) {
+            Ok(()) => Ending::Revoked,
+            Err(_) => Ending::Expired,
+        };
+        std::thread::sleep(Duration::from_micros(100));
+        assert_eq!(grant.revoke().wait(), Ok(expected));
+    }
+}
+
+#[test]
 fn a_grant_lasts_until_its_last_holder_has_finished_or_gone() {
     for comms in worlds(4) {
         let window = counting(4);
@@ -172,6 +189,7 @@ fn a_grant_lasts_until_its_last_holder_has_finished_or_gone() {
         let buffer = HostBuffer::from_slice(&[9]).unwrap();
         first.clone().finish().wait().unwrap();
         assert_eq!(refusal(first.put(&buffer, 0).wait()), WindowError::Revoked);
+        assert_eq!(refusal(comms[0].ticket(&grant, 1)), WindowError::Revoked);
         comms[2].close().wait().unwrap();
         assert!(matches!(grant.notified().wait(), Err(Error::PeerGone { rank: 2, .. })));
         until(|| second.get(&mut [0], 0).wait() == Err(Error::Closed));

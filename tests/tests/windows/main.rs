@@ -2,6 +2,7 @@
 
 mod abandoned;
 mod accesses;
+mod devices;
 mod grants;
 mod models;
 mod peers;

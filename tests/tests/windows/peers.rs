@@ -66,7 +66,7 @@ fn a_grant_keeps_no_connection_open_and_errors_name_the_peer() {
         let (grant, name) = (window.grant(.., Access::Write).unwrap(), holder.to_string());
         let remote = holder.open(&owner.ticket(&grant).unwrap()).wait().unwrap();
         drop(owner);
-        assert_eq!(grant.returned().wait(), Ok(Ending::HolderGone(Error::Closed)));
+        assert_eq!(grant.returned().wait(), Ok(Ending::Revoked));
         until(|| matches!(remote.put(&[1], 0).wait(), Err(Error::Disconnected { peer, .. }) if peer == name));
 
         let (owner, holder) = connect(&transport);

@@ -40,7 +40,7 @@ pub fn receive_ticket(comm: &Communicator) -> Option<Ticket<u32>> {
     Some(postcard::from_bytes(&comm.recv_vec(1 - comm.rank()).wait().ok()?.data).unwrap())
 }
 
-fn signal(process: &Process, signal: Signal) {
+pub fn signal(process: &Process, signal: Signal) {
     let pid = Pid::from_raw(process.id() as i32).unwrap();
     kill_process(pid, signal).unwrap();
     if signal == Signal::STOP {

@@ -7,11 +7,12 @@ use std::any::Any;
 use std::io;
 use std::sync::Arc;
 
-use fanfold_transports::rdma::{self, Exposure, Key, Memory, Span, Transfer};
+use fanfold_transports::rdma::{self, DeviceMemory, Exposure, Key, Memory, Span, Transfer};
 
 use super::held::{Direction, Local};
 use super::pool::Claim;
 use super::runs::{Pages, Runs};
+use crate::gpu::{DeviceLoan, DeviceRegion};
 
 /// Registering a page takes about as long as sending this much of it in frames, so a grant of many
 /// smaller pages is served instead.
@@ -32,8 +33,13 @@ impl Exposed {
         if pages.len() > FEW_PAGES.max(claim.runs.bytes() / WORTHWHILE_PAGE_BYTES) {
             return None;
         }
-        let start = claim.pool.in_heap()?.offset as u64;
-        let memory = Memory::of_heap(start)?;
+        let (memory, start) = match claim.on_device() {
+            Some(device) => (memory_of(&device.region)?, device.region.address()),
+            None => claim
+                .pool
+                .in_heap()
+                .and_then(|all| Some((Memory::of_heap(all.offset as u64)?, all.offset as u64)))?,
+        };
         let positions = pages.iter().map(|page| start + page.offset as u64..start + page.end() as u64);
         // SAFETY: the claim gives the grant's holders these rights, and is dropped after the exposures.
         let exposures = positions.map(|page| unsafe { memory.expose(page, claim.is_writable) });
@@ -64,11 +70,46 @@ struct Registered {
 impl Registered {
     /// `None` for a slice, whose address no card may ever hold.
     fn new(local: &Local<'_>, direction: Direction) -> Option<Self> {
-        let Local::Host(buffers) = local else { return None };
-        let start = buffers.heap_offset(direction.side())?;
-        let loan = Arc::new(buffers.lend(direction.side(), direction == Direction::Get)?);
-        Some(Self { memory: Memory::of_heap(start)?, start, loan })
+        let is_written = direction == Direction::Get;
+        Some(match local {
+            Local::Host(buffers) => {
+                let start = buffers.heap_offset(direction.side())?;
+                let loan = Arc::new(buffers.lend(direction.side(), is_written)?);
+                Self { memory: Memory::of_heap(start)?, start, loan }
+            }
+            Local::Device(region) => {
+                let memory = memory_of(region)?;
+                Self {
+                    memory,
+                    start: region.address(),
+                    loan: Arc::new(CardsLoan(Some(region.lend(is_written)))),
+                }
+            }
+        })
     }
+}
+
+/// The cards let go of it only once they are done.
+struct CardsLoan(Option<DeviceLoan>);
+
+impl Drop for CardsLoan {
+    fn drop(&mut self) {
+        self.0.take().into_iter().for_each(DeviceLoan::settle);
+    }
+}
+
+/// The driver's allocation that holds `region`, which keeps its registrations for as long as it lives.
+fn memory_of(region: &DeviceRegion) -> Option<Memory> {
+    let segment = region.memory()?.segment();
+    let describe = || DeviceMemory {
+        address: segment.address(),
+        len: segment.len_bytes(),
+        dmabuf: segment.dmabuf().ok().map(|file| (file, 0)),
+        pci: Some(segment.device().pci_bus_id().into()),
+    };
+    // SAFETY: the segment drops this before it is freed, and each use of a clone holds a region of it.
+    let memory = segment.attached(0, || Ok(unsafe { Memory::of_device(describe()) }));
+    memory.ok().map(|memory| Memory::clone(&memory))
 }
 
 impl Cards {

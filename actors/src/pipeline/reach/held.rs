@@ -9,6 +9,7 @@ use super::granted::{Granted, HolderId};
 use super::place::{Place, copy};
 use super::request::{Atomic, Verb, Voucher};
 use super::runs::{Pages, Runs};
+use super::staging::OnDevice;
 use super::there::There;
 use super::visit::Doorway;
 use super::{Party, Reach, WORD, serve};
@@ -59,7 +60,7 @@ impl Local<'_> {
                 let (input, output) = buffers.views();
                 Place::Host(direction.order(input.into(), output.into()).0)
             }
-            Self::Device(region) => Place::Device(region.clone()),
+            Self::Device(region) => Place::Device(OnDevice::new(region.clone(), None)),
         }
     }
 }
@@ -170,7 +171,10 @@ impl Held {
             }
             (None, Owner::Here(granted, holder)) => {
                 let (claim, runs) = serve::locate(granted, *holder, &runs, direction == Direction::Put)?;
-                copy_with(claim.place(), runs, None).await
+                let window = claim.on_device().expect("host memory is mapped");
+                // Or the future would keep the pages if it were leaked.
+                drop(claim);
+                copy_with(Place::Device(window), runs, None).await
             }
             (None, Owner::There(there)) => there.transfer(direction, local, local_runs, runs).await,
         }

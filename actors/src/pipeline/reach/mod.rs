@@ -9,6 +9,7 @@ mod cards;
 mod granted;
 mod held;
 mod ledger;
+mod news;
 mod pipe;
 mod place;
 mod pool;
@@ -31,8 +32,9 @@ use rustc_hash::FxHashMap;
 use tokio::runtime::Handle;
 use tokio::sync::mpsc;
 
-pub use self::granted::{Ending, Granted, Notice};
+pub use self::granted::Granted;
 pub use self::held::{Direction, Held, Local};
+pub use self::news::{Ending, Notice};
 pub use self::pool::{Guard, Pool};
 pub use self::request::{Atomic, Voucher};
 pub use self::runs::{Run, Runs};

@@ -114,7 +114,7 @@ impl Pipe {
         match source {
             Place::Host(source) => self.write_host(*source, runs.cursor()).await,
             Place::Device(source) => {
-                let mut download = Download::start(source, runs.cursor(), runs.bytes())?;
+                let mut download = Download::new(source, runs.cursor(), runs.bytes());
                 while let Some(chunk) = download.next().await? {
                     self.write_all(chunk).await?;
                 }

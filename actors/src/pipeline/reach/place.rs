@@ -8,8 +8,7 @@ use std::task::Poll;
 use fanfold_core::{Error, Result, View, ViewMut};
 
 use super::runs::Cursor;
-use super::staging::{Download, Upload};
-use crate::gpu::DeviceRegion;
+use super::staging::{Download, OnDevice, Upload};
 use crate::pipeline::stepper::QUOTA_BYTES;
 
 /// Host bytes that other threads and processes may be using too, so no reference to them is made.
@@ -72,7 +71,7 @@ impl<'a> From<ViewMut<'a>> for Bytes<'a> {
 #[derive(Clone)]
 pub enum Place<'a> {
     Host(Bytes<'a>),
-    Device(DeviceRegion),
+    Device(OnDevice),
 }
 
 /// Copies the runs of one place to those of another. `enter` is held around each touch of host memory,
@@ -100,7 +99,7 @@ pub async fn copy<Pass>(
             .await
         }
         (Place::Device(source), Place::Host(target)) => {
-            let mut download = Download::start(source, from, total)?;
+            let mut download = Download::new(source, from, total);
             while let Some(chunk) = download.next().await? {
                 let _pass = enter()?;
                 for (at, run) in to.take(chunk.len()) {

@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use super::ledger::Ledger;
 use super::place::{Bytes, Place};
 use super::runs::{Run, Runs};
-use super::staging::Interim;
+use super::staging::OnDevice;
 use crate::gpu::DeviceRegion;
 
 /// Memory whose bytes are touched only under a [`Claim`].
@@ -40,7 +40,7 @@ impl Pool {
 
     /// Takes the region of a device buffer, which must not be touched meanwhile.
     pub fn device(region: DeviceRegion, dtype: DataType) -> Arc<Self> {
-        Self::new(Place::Device(region), None, dtype)
+        Self::new(Place::Device(OnDevice::new(region, None)), None, dtype)
     }
 
     fn new(place: Place<'static>, home: Option<(u64, Loan)>, dtype: DataType) -> Arc<Self> {
@@ -64,7 +64,7 @@ impl Pool {
     fn len_bytes(&self) -> usize {
         match &self.place {
             Place::Host(bytes) => bytes.view().len(),
-            Place::Device(region) => region.len_bytes(),
+            Place::Device(device) => device.region.len_bytes(),
         }
     }
 
@@ -92,8 +92,14 @@ impl Claim {
     pub(super) fn place(self: &Arc<Self>) -> Place<'_> {
         match &self.pool.place {
             Place::Host(bytes) => Place::Host(*bytes),
-            Place::Device(region) => Place::Device(region.clone().keeping(self.clone())),
+            Place::Device(_) => Place::Device(self.on_device().expect("it is on a device")),
         }
+    }
+
+    /// The whole pool, if it is on a GPU. This alone does not hold the claim.
+    pub(super) fn on_device(self: &Arc<Self>) -> Option<OnDevice> {
+        let Place::Device(device) = &self.pool.place else { return None };
+        Some(OnDevice::new(device.region.clone(), Some(Arc::downgrade(self))))
     }
 
     fn first(&self) -> Run {
@@ -156,7 +162,7 @@ impl Guard {
 
     /// The bytes, in device memory. They stay claimed until all work on them has ended.
     pub fn region(&self) -> Result<DeviceRegion> {
-        let Place::Device(region) = self.0.place() else { panic!("only device memory has regions") };
+        let region = self.0.on_device().expect("only device memory has regions").held()?;
         region.part(self.0.first().offset..self.0.first().end())
     }
 }

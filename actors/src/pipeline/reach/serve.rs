@@ -4,7 +4,7 @@ use std::pin::pin;
 use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Weak};
 
-use fanfold_core::{DataType, Error, Result, ViewMut, WindowError};
+use fanfold_core::{DataType, Error, Result, View, ViewMut, WindowError};
 use futures::FutureExt;
 use futures::future::maybe_done;
 use tokio::sync::mpsc;
@@ -16,6 +16,7 @@ use super::pool::Claim;
 use super::request::{Atomic, LONGEST_REQUEST_BYTES, Means, Opened, Request, UNASKED_BYTES, Verb, Way};
 use super::runs::{Run, Runs};
 use super::{Reach, WORD};
+use crate::control;
 use crate::nic::Knock;
 use crate::pipeline::Node;
 
@@ -125,6 +126,10 @@ async fn unless_ended(granted: &Granted, access: impl Future<Output = Result<()>
 async fn open(granted: &Granted, holder: HolderId, dtype: DataType, means: Means) -> Result<Opened> {
     let (claim, pages) = (granted.claim(Some(holder))?, || granted.pages.clone());
     claim.pool.check_type(dtype)?;
+    if let Some(window) = claim.on_device().filter(|_| means != Means::Frames) {
+        // Cards and other processes cannot wait for the application's work on the pages by themselves.
+        unless_ended(granted, async { window.region.ready()?.await }).await?;
+    }
     let way = match (means, claim.pool.in_heap()) {
         (Means::Visit(token), Some(window)) => {
             let gate = granted.admit(Some(holder), Some(token), |entrance| entrance.offset)?;
@@ -165,18 +170,27 @@ pub fn locate(
 /// Applies an atomic. On the host it is the processor's own, as a holder that maps the window uses.
 pub async fn change(granted: &Granted, holder: Option<HolderId>, at: usize, atomic: Atomic) -> Result<u64> {
     let (claim, runs) = locate(granted, holder, &Run { offset: at, len: WORD }.into(), true)?;
-    let (&[run], place) = (runs.list(), claim.place()) else { return Err(super::misaligned()) };
-    if let Place::Host(window) = place {
+    let &[run] = runs.list() else { return Err(super::misaligned()) };
+    if let Place::Host(window) = claim.place() {
         return window.word(run.offset).map(|word| atomic.apply(word)).ok_or_else(super::misaligned);
     }
+    // As a task, it cannot be abandoned between its read and its write.
+    let task = control::runtime()?.spawn(change_on_device(claim, runs, atomic));
+    task.await.map_err(|cause| Error::system("change a word on a GPU", cause))?
+}
+
+async fn change_on_device(claim: Arc<Claim>, runs: Runs, atomic: Atomic) -> Result<u64> {
     let _alone = claim.pool.atomics.lock().await;
-    let (mut word, whole) = ([0u64], Runs::from(Run { offset: 0, len: WORD }));
-    let host = Place::Host(ViewMut::from(&mut word[..]).into());
-    copy((&place, runs.cursor()), (&host, whole.cursor()), WORD, || Ok(())).await?;
-    let changed = AtomicU64::new(word[0]);
-    let held = atomic.apply(&changed);
-    word = [changed.into_inner()];
-    let host = Place::Host(ViewMut::from(&mut word[..]).into());
-    copy((&host, whole.cursor()), (&place, runs.cursor()), WORD, || Ok(())).await?;
-    Ok(held)
+    let (window, whole) = (claim.place(), Runs::from(Run { offset: 0, len: WORD }));
+    let mut held = [0u64];
+    let host = Place::Host(ViewMut::from(&mut held[..]).into());
+    copy((&window, runs.cursor()), (&host, whole.cursor()), WORD, || Ok(())).await?;
+    let word = AtomicU64::new(held[0]);
+    atomic.apply(&word);
+    let changed = [word.into_inner()];
+    if changed != held {
+        let host = Place::Host(View::from(&changed[..]).into());
+        copy((&host, whole.cursor()), (&window, runs.cursor()), WORD, || Ok(())).await?;
+    }
+    Ok(held[0])
 }

@@ -66,6 +66,9 @@ impl There {
         local_runs: Runs,
         runs: Runs,
     ) -> Result<()> {
+        if let (Local::Device(region), Some(_)) = (&local, &self.cards) {
+            region.ready()?.await?;
+        }
         let by_cards =
             self.cards.as_ref().and_then(|cards| cards.start(direction, &local, &local_runs, &runs));
         if let Some(transfer) = by_cards {

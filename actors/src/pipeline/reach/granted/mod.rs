@@ -3,11 +3,11 @@
 //! A grant **ends** at once, after which no access begins. Its pages come **back** later, when the last
 //! access that had begun is over, and only then is its claim let go.
 
+mod ending;
+
 use std::collections::VecDeque;
-use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::Duration;
 
 use fanfold_core::{Error, Result, WindowError};
 use fanfold_transports::rdma::Key;
@@ -17,57 +17,18 @@ use tokio::sync::Notify;
 use tokio::task::AbortHandle;
 
 use super::cards::Exposed;
+use super::news::{Ending, Notice};
 use super::place::Place;
 use super::pool::{Claim, Pool};
 use super::request::Voucher;
 use super::runs::{Pages, Runs};
 use super::visit::{Doorway, Entrance, Visitor};
-use super::{Party, Reach, Vigil, sleep};
+use super::{Party, Reach, Vigil};
 use crate::control;
 use crate::pipeline::Node;
 
 /// Far more than an owner that reads them falls behind by.
 const MOST_NOTICES: usize = 1 << 16;
-/// A holder tells nobody when it leaves a gate, so the owner looks: soon at first, and seldom if the
-/// holder has been stopped.
-const LOOKS: (Duration, Duration) = (Duration::from_millis(1), Duration::from_millis(64));
-/// A holder that is running leaves within one slice of its copy, which is sooner than a timer can ring.
-const EAGER_LOOKS: usize = 64;
-
-/// Why a grant ended.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Ending {
-    /// Every holder has finished.
-    Finished,
-    /// Its time ran out.
-    Expired,
-    /// Its owner took it back.
-    Revoked,
-    /// A holder went away without finishing, and no other is left. The error says which, and why.
-    HolderGone(Error),
-}
-
-impl fmt::Display for Ending {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Finished => f.write_str("its holders finished"),
-            Self::Expired => f.write_str("it expired"),
-            Self::Revoked => f.write_str("it was revoked"),
-            Self::HolderGone(cause) => cause.fmt(f),
-        }
-    }
-}
-
-/// What a holder has told a grant's owner.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Notice {
-    /// The holder's rank in its communicator. It means nothing for the other end of a connection.
-    pub from: usize,
-    /// What it said.
-    pub value: u64,
-}
 
 /// A rank of one node, by the node's number as an issuer.
 pub(super) type HolderId = (u64, usize);
@@ -101,7 +62,10 @@ struct State {
     notices: VecDeque<Result<Notice, Box<Error>>>,
     /// The first holder that went without finishing.
     lost: Option<Error>,
+    /// The timer that is to end it.
     expiry: Option<AbortHandle>,
+    /// Why the pages will never be back.
+    failure: Option<Error>,
 }
 
 /// See the [module](self).
@@ -158,6 +122,7 @@ impl Granted {
             _ = self.dismiss(id, Some(&cause), || ());
             return Err(party.blame(cause));
         }
+        drop(self.open_state(Some(id))?);
         Ok(Voucher { owner: node.rank(), issuer: id.0, grant: self.id })
     }
 
@@ -256,133 +221,15 @@ impl Granted {
         state.entrances.iter().filter(|(holder, _)| *holder == Some(id)).for_each(|(_, gate)| gate.shut());
         answer();
         if state.holders.iter().all(|holder| !holder.is_active) {
-            let ending = state.lost.clone().map_or(Ending::Finished, Ending::HolderGone);
+            let ending = match state.lost.clone() {
+                None => Ending::Finished,
+                Some(Error::Closed) => Ending::Revoked,
+                Some(cause) => Ending::HolderGone(cause),
+            };
             self.end_in(guard, ending);
         } else {
             self.changed.notify_waiters();
         }
         Ok(())
-    }
-
-    /// Ends the grant `after` so long, in place of any time that was set before.
-    pub fn expire_after(self: &Arc<Self>, after: Duration) -> Result<()> {
-        let (mut state, this, expiry) = (self.open_state(None)?, self.clone(), sleep(self.runtime, after));
-        let timer = self.runtime.spawn(async move {
-            expiry.await;
-            this.end(Ending::Expired);
-        });
-        state.expiry.replace(timer.abort_handle()).inspect(AbortHandle::abort);
-        Ok(())
-    }
-
-    /// Ends the grant, unless it has ended.
-    pub fn end(self: &Arc<Self>, ending: Ending) {
-        if let Ok(state) = self.open_state(None) {
-            self.end_in(state, ending);
-        }
-    }
-
-    fn end_in(self: &Arc<Self>, mut state: MutexGuard<'_, State>, ending: Ending) {
-        state.ending = Some(ending);
-        state.expiry.take().inspect(AbortHandle::abort);
-        state.entrances.iter().for_each(|(_, entrance)| entrance.shut());
-        for holder in &mut state.holders {
-            holder.shut_out();
-            holder.reach.delist(holder.id.1, self.id);
-        }
-        let is_back = Self::take_back(&mut state);
-        drop(state);
-        self.changed.notify_waiters();
-        if !is_back {
-            self.runtime.spawn(self.clone().watch_until_back());
-        }
-    }
-
-    fn take_back(state: &mut State) -> bool {
-        state.entrances.retain(|(_, entrance)| !entrance.is_clear());
-        if state.entrances.is_empty() {
-            state.claim = state.claim.take().and_then(|claim| Arc::try_unwrap(claim).err());
-        }
-        state.claim.is_none()
-    }
-
-    async fn watch_until_back(self: Arc<Self>) {
-        let (mut looks, mut pause) = (0, LOOKS.0);
-        while !Self::take_back(&mut self.state.lock()) {
-            looks += 1;
-            if looks <= EAGER_LOOKS {
-                tokio::task::yield_now().await;
-            } else {
-                tokio::time::sleep(pause).await;
-                pause = LOOKS.1.min(2 * pause);
-            }
-        }
-        self.changed.notify_waiters();
-    }
-
-    async fn until<T>(&self, mut look: impl FnMut(&mut State) -> Option<T>) -> T {
-        loop {
-            let changed = self.changed.notified();
-            if let Some(found) = look(&mut self.state.lock()) {
-                return found;
-            }
-            changed.await;
-        }
-    }
-
-    /// Like [`Self::until`], for what only a holder's request can bring about.
-    async fn until_told<T>(&self, mut look: impl FnMut(&mut State) -> Option<T>) -> T {
-        let (mut vigils, mut watched) = (Vec::new(), 0);
-        self.until(|state| {
-            look(state).or_else(|| {
-                vigils.extend(
-                    state.holders[watched..].iter().filter_map(|holder| holder.reach.vigil(holder.id.1)),
-                );
-                watched = state.holders.len();
-                None
-            })
-        })
-        .await
-    }
-
-    /// Resolves when the grant has ended.
-    pub(super) async fn ended(&self) {
-        self.until(|state| state.ending.as_ref().map(drop)).await
-    }
-
-    /// The next notice. It fails once for each holder that goes, and for good when the grant has ended.
-    pub async fn notified(&self) -> Result<Notice> {
-        self.until_told(|state| match (state.notices.pop_front(), &state.ending) {
-            (Some(notice), _) => Some(notice.map_err(|cause| *cause)),
-            (None, Some(Ending::HolderGone(cause))) => Some(Err(cause.clone())),
-            (None, ending) => ending.as_ref().map(|_| Err(WindowError::Revoked.into())),
-        })
-        .await
-    }
-
-    /// Resolves when the grant has ended and its pages are back. It fails if a holder stays inside its
-    /// gate for the whole of its timeout.
-    pub async fn returned(&self) -> Result<Ending> {
-        let ending = self.until_told(|state| state.ending.clone()).await;
-        loop {
-            let party = self.state.lock().holder_inside();
-            let after = party.as_ref().map_or(Duration::MAX, |party| party.timeout);
-            tokio::select! {
-                biased;
-                () = self.until(|state| state.claim.is_none().then_some(())) => return Ok(ending),
-                () = async { sleep(self.runtime, after).await } => {}
-            }
-            let still_inside = self.state.lock().holder_inside();
-            if let Some(party) = still_inside {
-                return Err(party.blame(Error::Timeout { rank: party.rank, entered: true, after }));
-            }
-        }
-    }
-}
-
-impl State {
-    fn holder_inside(&self) -> Option<Party> {
-        let id = self.entrances.iter().find_map(|(holder, _)| *holder)?;
-        self.holders.iter().find(|holder| holder.id == id).map(|holder| holder.party.clone())
     }
 }
