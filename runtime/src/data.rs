@@ -3,13 +3,13 @@
 use fanfold_actors::gpu::DeviceRegion;
 use fanfold_actors::pipeline::{DeviceBuffers, Memory};
 use fanfold_core::memory::{Borrowed, BorrowedMut, Buffers};
-use fanfold_core::{Element, Error, Result};
+use fanfold_core::{Element, Result};
 
 use self::private::Located;
 use crate::{DeviceBuffer, DeviceRange, DeviceRangeMut, HostBuffer, HostRange, HostRangeMut};
 
 /// Elements that a call can read: a slice, an array, a `Vec`, a [`HostBuffer`], a [`DeviceBuffer`], or
-/// a range of a buffer. Ranks may pass different kinds of host memory to the same call.
+/// a range of a buffer. Ranks may pass different kinds to the same call, and so may its input and output.
 pub trait Data<T: Element> {
     /// The number of elements, and where they are.
     #[doc(hidden)]
@@ -33,30 +33,12 @@ pub(crate) mod private {
     }
 }
 
-fn on_device() -> Error {
-    let problem = "device buffers work only with an all-reduce whose input and output are both on the device: \
-                   copy the data to a HostBuffer for this call";
-    Error::Unsupported { problem: problem.into() }
-}
-
-impl<H> Located<H> {
-    #[inline(always)]
-    pub(crate) fn host(self) -> Result<H> {
-        match self {
-            Self::Host(bytes) => Ok(bytes),
-            Self::Device(_) => Err(on_device()),
-        }
-    }
-}
-
 /// One buffer as a call's input and output.
 #[inline(always)]
 pub(crate) fn in_place(both: Located<BorrowedMut<'_>>) -> Result<Memory<'_>> {
     match both {
         Located::Host(bytes) => Ok(Memory::Host(Buffers::in_place(bytes))),
-        Located::Device(region) => {
-            region.map(|region| Memory::Device(DeviceBuffers::new(region.clone(), region)))
-        }
+        Located::Device(region) => Ok(Memory::Device(DeviceBuffers::in_place(region?))),
     }
 }
 
@@ -68,10 +50,20 @@ pub(crate) fn apart<'a>(
 ) -> Result<Memory<'a>> {
     match (input, output) {
         (Located::Host(input), Located::Host(output)) => Ok(Memory::Host(Buffers::apart(input, output))),
-        (Located::Device(input), Located::Device(output)) => {
-            Ok(Memory::Device(DeviceBuffers::new(input?, output?)))
-        }
-        _ => Err(on_device()),
+        (input, output) => on_device(input, output).map(Memory::Device),
+    }
+}
+
+#[inline(never)]
+fn on_device<'a>(
+    input: Located<Borrowed<'a>>,
+    output: Located<BorrowedMut<'a>>,
+) -> Result<Box<DeviceBuffers<'a>>> {
+    match (input, output) {
+        (Located::Device(input), Located::Device(output)) => Ok(DeviceBuffers::apart(input?, output?)),
+        (Located::Host(input), Located::Device(output)) => DeviceBuffers::uploading(input, output?),
+        (Located::Device(input), Located::Host(output)) => DeviceBuffers::downloading(input?, output),
+        (Located::Host(_), Located::Host(_)) => unreachable!("one side is on a device"),
     }
 }
 

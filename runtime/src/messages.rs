@@ -3,11 +3,12 @@
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
-use fanfold_actors::pipeline::{self, Destination, Receive};
+use fanfold_actors::pipeline::{self, Destination, Inbox, Receive};
 use fanfold_core::memory::{Buffers, Loan, Side};
 use fanfold_core::{Element, Error, Result, ViewMut};
 use futures::Stream;
 
+use crate::data::private::Located;
 use crate::futures::{call_future, cooperate};
 use crate::{Communicator, Data, DataMut};
 
@@ -29,7 +30,12 @@ impl Communicator {
     /// MiB in a small world, waits for its receive.
     #[inline(always)]
     pub fn send<'a, T: Element>(&'a self, data: &'a (impl Data<T> + ?Sized), to: usize) -> Transmit<'a> {
-        Transmit(pipeline::Transmit::new(&self.lane, to, T::TYPE, data.locate().1.host(), self.timeout))
+        Transmit(match data.locate().1 {
+            Located::Host(bytes) => pipeline::Transmit::new(&self.lane, to, T::TYPE, Ok(bytes), self.timeout),
+            Located::Device(region) => {
+                pipeline::Transmit::from_device(&self.lane, to, T::TYPE, region, self.timeout)
+            }
+        })
     }
 
     /// Receives the next message from rank `from` into the start of `data`, and resolves to its count.
@@ -67,21 +73,31 @@ impl Communicator {
         from: Option<usize>,
     ) -> Receive<'a, Given<'a>> {
         let (capacity, data) = data.locate_mut();
-        let buffers = data.host().map(Buffers::in_place).map_err(Box::new);
-        Receive::new(&self.lane, from, T::TYPE, Given { capacity, buffers }, self.recv_timeout)
+        let room = match data {
+            Located::Host(bytes) => Room::Host(Buffers::in_place(bytes)),
+            Located::Device(Ok(region)) => Room::Device(Inbox::new(region)),
+            Located::Device(Err(cause)) => Room::Invalid(Box::new(cause)),
+        };
+        Receive::new(&self.lane, from, T::TYPE, Given { capacity, room }, self.recv_timeout)
     }
 }
 
 /// The caller's buffer.
 struct Given<'a> {
     capacity: usize,
-    buffers: Result<Buffers<'a>, Box<Error>>,
+    room: Room<'a>,
+}
+
+enum Room<'a> {
+    Host(Buffers<'a>),
+    Device(Box<Inbox>),
+    Invalid(Box<Error>),
 }
 
 impl Destination for Given<'_> {
     #[inline]
     fn check(&self) -> Result<()> {
-        self.buffers.as_ref().map(drop).map_err(|cause| Error::clone(cause))
+        if let Room::Invalid(cause) = &self.room { Err(Error::clone(cause)) } else { Ok(()) }
     }
 
     #[inline]
@@ -92,12 +108,21 @@ impl Destination for Given<'_> {
 
     #[inline]
     fn view(&mut self) -> ViewMut<'_> {
-        self.buffers.as_mut().map_or(<&mut [u8]>::default().into(), |buffers| buffers.views().1)
+        if let Room::Host(buffers) = &mut self.room {
+            buffers.views().1
+        } else {
+            <&mut [u8]>::default().into()
+        }
     }
 
     fn lend(&self) -> Option<(u64, Loan)> {
-        let buffers = self.buffers.as_ref().ok()?;
+        let Room::Host(buffers) = &self.room else { return None };
         buffers.heap_offset(Side::Output).zip(buffers.lend(Side::Output, true))
+    }
+
+    #[inline]
+    fn inbox(&mut self) -> Option<&mut Inbox> {
+        if let Room::Device(inbox) = &mut self.room { Some(inbox) } else { None }
     }
 }
 

@@ -1,10 +1,14 @@
-//! Values in each kind of host memory.
+//! Values in each kind of memory.
 
-use fanfold::{DataMut, Element, HostBuffer};
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::sync::OnceLock;
+
+use fanfold::{DataMut, DeviceBuffer, Element, Gpu, HostBuffer};
 
 use crate::values::{assert_same, cycle, from_bits};
 
-/// A kind of host memory.
+/// A kind of memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Memory {
     /// A slice that starts so many elements into a `Vec`.
@@ -13,6 +17,13 @@ pub enum Memory {
     Buffer,
     /// A range that starts so many elements into a `HostBuffer`.
     Range(usize),
+    /// A range that starts `margin` elements into a `DeviceBuffer` on this GPU, or else all of one.
+    Device {
+        /// Its ordinal.
+        gpu: usize,
+        /// May be 0.
+        margin: usize,
+    },
 }
 
 /// Values between margins, which no call may touch.
@@ -25,6 +36,8 @@ pub struct Held<T> {
 enum Storage<T> {
     Vec(Vec<T>),
     Buffer(HostBuffer<T>),
+    /// With its values, if they have been read since it was last borrowed.
+    Device(DeviceBuffer<T>, OnceLock<Vec<T>>),
 }
 
 /// `len` elements that stand for what was in memory before.
@@ -32,15 +45,26 @@ pub fn junk<T: Element>(len: usize) -> Vec<T> {
     cycle(&[from_bits(0x5a5a_5a5a_5a5a_5a5a)], len)
 }
 
+/// Opening a GPU makes streams and a thread, so each test's thread does it once.
+fn opened(ordinal: usize) -> Gpu {
+    thread_local!(static OPENED: RefCell<BTreeMap<usize, Gpu>> = RefCell::default());
+    OPENED.with_borrow_mut(|opened| {
+        opened.entry(ordinal).or_insert_with(|| Gpu::open(ordinal).unwrap()).clone()
+    })
+}
+
 impl<T: Element> Held<T> {
     /// A copy of `values` in `memory`.
     pub fn new(memory: Memory, values: &[T]) -> Self {
-        let (Memory::Slice(margin) | Memory::Range(margin)) = memory else {
+        let (Memory::Slice(margin) | Memory::Range(margin) | Memory::Device { margin, .. }) = memory else {
             return Self::new(Memory::Range(0), values);
         };
         let all = [&junk(margin), values, &junk(margin)].concat();
         let storage = match memory {
             Memory::Slice(_) => Storage::Vec(all),
+            Memory::Device { gpu, .. } => {
+                Storage::Device(DeviceBuffer::from_slice(&opened(gpu), &all).unwrap(), OnceLock::new())
+            }
             _ => Storage::Buffer(HostBuffer::from_slice(&all).unwrap()),
         };
         Self { storage, margin, len: values.len() }
@@ -55,6 +79,13 @@ impl<T: Element> Held<T> {
                 0 => Box::new(all),
                 _ => Box::new(all.range_mut(inside).unwrap()),
             },
+            Storage::Device(all, read) => {
+                read.take();
+                match self.margin {
+                    0 => Box::new(all),
+                    _ => Box::new(all.range_mut(inside).unwrap()),
+                }
+            }
         }
     }
 
@@ -63,6 +94,7 @@ impl<T: Element> Held<T> {
         let all: &[T] = match &self.storage {
             Storage::Vec(all) => all,
             Storage::Buffer(all) => all,
+            Storage::Device(all, read) => read.get_or_init(|| all.to_vec().unwrap()),
         };
         assert_same(&[&all[..self.margin], &all[self.margin + self.len..]].concat(), &junk(2 * self.margin));
         &all[self.margin..][..self.len]
@@ -73,6 +105,11 @@ impl<T: Element> Held<T> {
         let all: &mut [T] = match &mut self.storage {
             Storage::Vec(all) => all,
             Storage::Buffer(all) => all,
+            Storage::Device(all, read) => {
+                read.take();
+                let mut inside = all.range_mut(self.margin..self.margin + self.len).unwrap();
+                return inside.copy_from_slice(&junk(self.len)).unwrap();
+            }
         };
         all[self.margin..][..self.len].copy_from_slice(&junk(self.len));
     }
@@ -82,6 +119,7 @@ impl<T: Element> Held<T> {
         let memory = match std::mem::replace(&mut self.storage, Storage::Vec(Vec::new())) {
             Storage::Vec(_) => Memory::Slice(self.margin),
             Storage::Buffer(_) => Memory::Range(self.margin),
+            Storage::Device(all, _) => Memory::Device { gpu: all.gpu().ordinal(), margin: self.margin },
         };
         *self = Self::new(memory, &junk(self.len));
     }

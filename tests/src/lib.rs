@@ -11,4 +11,5 @@ pub mod processes;
 pub mod ranks;
 pub mod rerun;
 pub mod script;
+pub mod trials;
 pub mod values;

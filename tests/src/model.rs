@@ -96,9 +96,17 @@ impl Case {
         sides.iter().for_each(Side::assert_is_right);
     }
 
-    /// Every rank's side, before the call.
+    /// Runs one rank's call on `f32`, and compares that rank's memory with the model.
+    pub async fn check_rank(&self, comm: &Communicator) {
+        let mut side = self.sides::<f32>(std::slice::from_ref(comm)).remove(0);
+        assert_eq!(side.arguments().call(comm).await, Ok(()), "{self:?}");
+        side.assert_is_right();
+    }
+
+    /// The side of each of these ranks, before the call.
     pub fn sides<T: Element>(&self, comms: &[Communicator]) -> Vec<Side<T>> {
-        let patterns = draw::<T>(comms.len(), PERIOD);
+        let world = comms[0].world_size();
+        let patterns = draw::<T>(world, PERIOD);
         let can_scale = matches!(
             self.form,
             AllReduce | AllReduceInto | Reduce | ReduceInto | ReduceScatter | ReduceScatterInPlace
@@ -113,12 +121,13 @@ impl Case {
             let column = |position| ranks.clone().map(|rank| scaled(rank, position)).collect::<Vec<_>>();
             (0..PERIOD).map(|position| reference::reduce(self.op, &column(position))).collect()
         };
-        let all_reduced = reduced(0..comms.len());
-        let side = |(rank, comm)| {
-            let window = (self.form == CustomWindow).then(|| reduced(window(rank, comms.len())));
+        let all_reduced = reduced(0..world);
+        let side = |comm: &Communicator| {
+            let rank = comm.rank();
+            let window = (self.form == CustomWindow).then(|| reduced(window(rank, world)));
             let [input, output, after] = self.model(rank, &patterns, window.as_ref().unwrap_or(&all_reduced));
             let memory = self.memory[rank % self.memory.len()];
-            let counts = (0..comms.len()).map(|to| self.count(rank, to)).collect();
+            let counts = (0..world).map(|to| self.count(rank, to)).collect();
             Side {
                 input: Held::new(memory[0], &input),
                 output: Held::new(memory[1], &output),
@@ -131,7 +140,7 @@ impl Case {
                 },
             }
         };
-        comms.iter().enumerate().map(side).collect()
+        comms.iter().map(side).collect()
     }
 
     /// The length of part `part` of the buffer of all parts on `rank`.

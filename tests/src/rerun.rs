@@ -45,7 +45,7 @@ pub fn run_ranks(world: usize, transport: &str, folder: &Path) -> Vec<(ExitStatu
     let rendezvous = Rendezvous::reserve();
     let command = |rank| {
         let mut command = Command::new(std::env::current_exe().unwrap());
-        command.args(["--exact", std::thread::current().name().unwrap(), "--nocapture"]);
+        command.args(["--exact", std::thread::current().name().unwrap(), "--nocapture", "--include-ignored"]);
         command.envs(["HOME", "TMPDIR", "XDG_CONFIG_HOME", "XDG_RUNTIME_DIR"].map(|name| (name, folder)));
         command.current_dir(folder).env(IS_RANK, "1").env("FANFOLD_TRANSPORTS", transport);
         place(command, rank, world, &rendezvous.address())

@@ -28,8 +28,8 @@ use crate::observe::{self, Activity, Span};
 pub enum Memory<'a> {
     /// Slices or host buffers.
     Host(Buffers<'a>),
-    /// Device buffers.
-    Device(DeviceBuffers),
+    /// Device buffers, on one side or both.
+    Device(Box<DeviceBuffers<'a>>),
 }
 
 /// Where a call's plan comes from.

@@ -6,6 +6,7 @@
 
 mod call;
 mod core_sharing;
+mod cursor;
 mod desk;
 mod device;
 mod halves;
@@ -30,7 +31,7 @@ mod wait;
 
 pub use self::call::{Call, Job, Memory, Recipe};
 pub use self::desk::*;
-pub use self::device::DeviceBuffers;
+pub use self::device::{DeviceBuffers, Inbox};
 pub use self::lane::Lane;
 pub use self::layout::{Blocks, Shape};
 pub use self::node::{Node, Setup, Wiring};

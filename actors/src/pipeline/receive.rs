@@ -7,6 +7,7 @@ use std::time::Duration;
 use fanfold_core::memory::Loan;
 use fanfold_core::{DataType, Error, Result, ViewMut};
 
+use super::device::Inbox;
 use super::halves;
 use super::lane::Lane;
 use super::stepper::QUOTA_BYTES;
@@ -31,6 +32,12 @@ pub trait Destination: Unpin {
 
     /// Lends that room for writing and returns its offset, if it is in the heap.
     fn lend(&self) -> Option<(u64, Loan)> {
+        None
+    }
+
+    /// The room, if it is on a GPU. It then takes the place of [`Self::view`].
+    #[inline]
+    fn inbox(&mut self) -> Option<&mut Inbox> {
         None
     }
 }
@@ -140,6 +147,9 @@ impl<D: Destination> Incoming<'_, D> {
     fn sprint(&mut self) -> Option<(usize, usize)> {
         let (node, channel) = (&*self.lane.node, self.lane.channel(Queue::Incoming));
         let from = self.from.filter(|&from| from < node.world && self.destination.check().is_ok())?;
+        if self.destination.inbox().is_some() {
+            return None;
+        }
         let mut turns = node.turns();
         let id = node.port(&mut turns, from);
         let is_next = turns.nic(id.nic).receivers.next_for(self.lane.id, from).is_none();
@@ -212,7 +222,9 @@ impl<D: Destination> Incoming<'_, D> {
         }
         self.destination.prepare(port.peer, bytes >> self.dtype.size().ilog2())?;
         port.channels[seat].holder = Holder::Call;
-        if !port.channels[seat].inflow.returned {
+        if let Some(inbox) = self.destination.inbox() {
+            inbox.begin();
+        } else if !port.channels[seat].inflow.returned {
             port.expect(seat, 0, bytes.max(1) as u64, 0);
         }
         let (is_open, inflow) = (port.is_open(seat), &mut port.channels[seat].inflow);
@@ -250,13 +262,7 @@ impl<D: Destination> Incoming<'_, D> {
         let (total, mut quota) = (inflow.total, QUOTA_BYTES);
         if inflow.returned {
             // Copied in one poll, so that receives which keep being cancelled still get somewhere.
-            port.drain(false);
-            let backlog = port.channels[seat].inflow.backlog.as_ref();
-            quota = if backlog.is_some_and(|backlog| backlog.unread().len() as u64 == total) {
-                usize::MAX
-            } else {
-                0
-            };
+            quota = if is_whole_again(port, seat) { usize::MAX } else { 0 };
         }
         let mut moved = 0;
         loop {
@@ -319,6 +325,13 @@ impl<D: Destination> Incoming<'_, D> {
     }
 }
 
+/// Whether all of a message that a cancelled receive gave back has been set aside.
+pub(super) fn is_whole_again(port: &mut Port, seat: Seat) -> bool {
+    port.drain(false);
+    let inflow = &port.channels[seat].inflow;
+    inflow.backlog.as_ref().is_some_and(|backlog| backlog.unread().len() as u64 == inflow.total)
+}
+
 impl<D: Destination> Work for Incoming<'_, D> {
     type Output = (usize, usize);
 
@@ -337,7 +350,11 @@ impl<D: Destination> Work for Incoming<'_, D> {
         }
         let Some(claim) = self.claim else { return Ok(Step::Stuck) };
         let port = &mut turns[claim.port];
-        let step = match self.read(port, claim) {
+        let step = match self.destination.inbox() {
+            Some(inbox) => inbox.read(&self.lane.node, port, claim.seat, claim.bytes)?,
+            None => self.read(port, claim),
+        };
+        let step = match step {
             Step::Done(()) => Step::Done((port.peer, claim.bytes >> self.dtype.size().ilog2())),
             _ if port.channels[claim.seat].inflow.voided => {
                 port.end(claim.seat);
@@ -385,7 +402,8 @@ impl<D: Destination> Work for Incoming<'_, D> {
         wait.expired().map_or(Ok(()), |after| Err(Error::RecvTimeout { rank: from, after }))
     }
 
-    fn listen(&mut self, turns: &mut Turns<'_>, wait: &mut Wait, _: &mut Context<'_>) {
+    fn listen(&mut self, turns: &mut Turns<'_>, wait: &mut Wait, cx: &mut Context<'_>) {
+        self.destination.inbox().into_iter().for_each(|inbox| inbox.listen(cx));
         if let Some(Claim { port, seat, .. }) = self.claim {
             let sleeper = wait.sleeper(turns, port.nic);
             turns[port].listen(seat, sleeper);
@@ -398,6 +416,8 @@ impl<D: Destination> Work for Incoming<'_, D> {
             if failure.is_none() {
                 turns[port].end(seat);
                 self.loan = None;
+            } else if let Some(inbox) = self.destination.inbox() {
+                inbox.give_back(&mut turns[port], seat);
             } else {
                 self.loan.take().into_iter().for_each(|loan| turns[port].hold_destination(seat, loan));
                 let consumed = bytes.min(turns[port].channels[seat].inflow.consumed as usize);

@@ -11,7 +11,7 @@ use fanfold_core::{DataType, Error, ReduceOp, Result};
 use parking_lot::Mutex;
 
 use super::call::{Job, Memory};
-use super::device::DeviceWork;
+use super::device::{DeviceWork, Rest};
 use super::layout::Shape;
 use super::mapped::{self, Mapped};
 use super::node::Node;
@@ -39,7 +39,7 @@ enum Phase<'a> {
     /// The ranks agree on the number of a private lane.
     Agreeing(Stepper<'a>, [u64; 1]),
     Mapped(Mapped),
-    Device(DeviceWork),
+    Device(DeviceWork<'a>),
     Stepping(Stepper<'a>),
 }
 
@@ -104,7 +104,7 @@ impl<'a> Run<'a> {
         handover: Handover,
     ) -> Result<Self> {
         let (node, leaves_graph, mut loans) = (&*place.lane.node, place.places > 1, [None, None]);
-        let (mut ticket, label) = (place.ticket(turns)?, job.description.to_words());
+        let (ticket, label) = (place.ticket(turns)?, job.description.to_words());
         for (port, seat) in ticket.seats() {
             match handover {
                 Handover::Untouched => turns[port].describe(seat, label),
@@ -112,11 +112,6 @@ impl<'a> Run<'a> {
             }
         }
         let phase = match (&mut job.memory, handover) {
-            (Memory::Device(buffers), _) => {
-                DeviceWork::check(node, &job.description, job.factor.is_some())
-                    .inspect_err(|cause| ticket.fail(turns, cause, &[]))?;
-                Phase::Device(DeviceWork::offer(turns, &ticket, buffers))
-            }
             (Memory::Host(buffers), Handover::Barrier(stage)) => {
                 loans = mapped::lend(buffers);
                 barrier(turns, &ticket, stage, arithmetic)
@@ -142,6 +137,9 @@ fn step_through<'a>(
     stage: usize,
     arithmetic: Arithmetic,
 ) -> Phase<'a> {
+    if let Memory::Device(_) = job.memory {
+        return Phase::Device(DeviceWork::new());
+    }
     let program = job.program(&ticket.lane.node, turns);
     Phase::Stepping(Stepper::start(turns, ticket, (program, stage), job.shape, arithmetic))
 }
@@ -200,13 +198,13 @@ impl Work for Whole<'_, '_> {
                     Step::Stuck => return Ok(Step::Stuck),
                 }
             }
-            (Phase::Device(work), Memory::Device(buffers)) => {
-                match work.advance(turns, ticket, buffers, &job.description)? {
-                    Step::Done(()) => barrier(turns, ticket, 0, *arithmetic),
-                    step => return Ok(step),
-                }
-            }
-            (Phase::Mapped(_) | Phase::Device(_), _) => unreachable!("a phase is chosen by the job's memory"),
+            (Phase::Device(work), _) => match work.advance(turns, ticket, job)? {
+                Step::Done(Rest::Barrier) => barrier(turns, ticket, 0, *arithmetic),
+                Step::Done(Rest::Nothing) => return Ok(Step::Done(())),
+                Step::Moved(bytes) => return Ok(Step::Moved(bytes)),
+                Step::Stuck => return Ok(Step::Stuck),
+            },
+            (Phase::Mapped(_), _) => unreachable!("a phase is chosen by the job's memory"),
         };
         Ok(Step::Moved(0))
     }

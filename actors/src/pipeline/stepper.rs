@@ -1,7 +1,4 @@
-//! Runs a program over the chunks of a call.
-//!
-//! The order is fixed: at each step, every stage in turn works on the chunk that its lag gives it. Both
-//! ends of a link follow that order, so a conversation needs no framing beyond its bytes.
+//! Runs a program over the chunks of a call on the host, in the order of a [`Cursor`].
 
 use arrayvec::ArrayVec;
 use fanfold_core::memory::{Buffers, Loan, Side};
@@ -10,18 +7,16 @@ use fanfold_core::reduce::{Kernel, Source};
 use fanfold_core::{DataType, ReduceOp, View, ViewMut, Width};
 use parking_lot::Mutex;
 
+use super::cursor::{Cursor, Places};
 use super::layout::{Layout, Runs, Shape};
 use super::program::{Op, Operand, Program};
 use super::ticket::Ticket;
 use super::turns::Turns;
 use super::wait::Step;
 use crate::nic::Payload;
-use crate::observe::Stages;
 
 /// The work after which the caller gets to look at the clock.
 pub const QUOTA_BYTES: usize = 256 << 10;
-/// A sender is at most this many steps ahead of what its peer has consumed when it needs the peer.
-const STEPS_IN_FLIGHT: usize = 3;
 const KEPT_SCRATCH_BYTES: usize = 16 << 20;
 
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
@@ -61,15 +56,12 @@ pub struct Arithmetic {
 }
 
 pub struct Stepper<'a> {
-    program: &'a Program,
-    layout: Layout<'a>,
+    places: Places<'a>,
     arithmetic: Arithmetic,
-    step: usize,
-    stage: usize,
+    cursor: Cursor,
     /// The bytes of the stage's span that are done.
     done: usize,
     scratch: Vec<CacheLine>,
-    spans: Stages,
 }
 
 /// The call's memory during one poll.
@@ -82,9 +74,7 @@ struct Views<'a> {
 
 /// One stage at work on one chunk.
 struct Visit<'v, 'a> {
-    program: &'v Program,
-    layout: &'v Layout<'a>,
-    dtype: DataType,
+    places: &'v Places<'a>,
     views: Views<'v>,
     chunk: usize,
 }
@@ -99,31 +89,16 @@ impl<'a> Stepper<'a> {
         arithmetic: Arithmetic,
     ) -> Self {
         let dtype = arithmetic.dtype;
-        let layout = Layout::new(program.cut, shape, program.longest_block(dtype));
+        let places =
+            Places { program, layout: Layout::new(program.cut, shape, program.longest_block(dtype)), dtype };
         for ((port, seat), traffic) in ticket.seats().zip(&program.traffic) {
-            let bytes =
-                |&(span, width): &(Span, Width)| (layout.total(span) * dtype.size_at(width)).max(1) as u64;
-            let step =
-                |&(span, width): &(Span, Width)| span.blocks * layout.block_len * dtype.size_at(width) + 8;
-            let in_flight = STEPS_IN_FLIGHT * traffic.incoming.iter().map(step).sum::<usize>();
-            let (outgoing, incoming) =
-                (traffic.outgoing.iter().map(bytes), traffic.incoming.iter().map(bytes));
-            turns[port].expect(seat, outgoing.sum(), incoming.sum(), in_flight as u64);
+            places.expect(&mut turns[port], seat, traffic);
         }
-        let scratch = match program.scratch.bytes(dtype, layout.block_len) {
+        let scratch = match places.scratch_bytes() {
             0 => Vec::new(),
             bytes => ticket.lane.node.scratch.take(bytes),
         };
-        Self {
-            program,
-            layout,
-            arithmetic,
-            step: 0,
-            stage,
-            done: 0,
-            scratch,
-            spans: Stages::new(program.stages.len()),
-        }
+        Self { places, arithmetic, cursor: Cursor::new(program, stage), done: 0, scratch }
     }
 
     /// `loans` gets the loan of each side of `buffers` that peers are told to read in place.
@@ -134,24 +109,14 @@ impl<'a> Stepper<'a> {
         buffers: &mut Buffers<'_>,
         loans: &mut [Option<Loan>; 2],
     ) -> Step<()> {
-        let (program, chunks) = (self.program, self.layout.chunks);
-        // A single chunk has nothing to overlap with, and goes through all the stages in one step.
-        let steps = if chunks == 1 { 1 } else { chunks + program.last_lag };
         let mut moved = 0;
-        while self.step < steps {
-            while let Some(stage) = program.stages.get(self.stage) {
-                let chunk = if chunks == 1 { 0 } else { self.step.wrapping_sub(stage.lag) };
-                if chunk < chunks {
-                    self.spans.begin(self.stage, &ticket.lane.node, || describe(&stage.op, turns, ticket));
-                    if !self.visit(turns, ticket, buffers, loans, (&stage.op, chunk), &mut moved) {
-                        ticket.flush(turns);
-                        return Step::after(moved);
-                    }
-                    self.spans.end_if(self.stage, chunk + 1 == chunks);
-                }
-                (self.stage, self.done) = (self.stage + 1, 0);
+        while let Some(current) = self.cursor.current(&self.places, turns, ticket) {
+            if !self.visit(turns, ticket, buffers, loans, current, &mut moved) {
+                ticket.flush(turns);
+                return Step::after(moved);
             }
-            (self.step, self.stage) = (self.step + 1, 0);
+            self.cursor.pass(&self.places, current.1);
+            self.done = 0;
         }
         if !ticket.is_delivered(turns) {
             ticket.flush(turns);
@@ -175,8 +140,8 @@ impl<'a> Stepper<'a> {
         moved: &mut usize,
     ) -> bool {
         let (span, Arithmetic { dtype, kernel, factor }) = (op.span(), self.arithmetic);
-        let runs = self.layout.runs(span, chunk);
-        let bytes = runs.len * runs.pieces * dtype.size_at(self.program.width(span));
+        let runs = self.places.layout.runs(span, chunk);
+        let bytes = self.places.bytes_of(span, runs);
         if bytes == 0 {
             return chunk != 0 || self.signal(turns, ticket, op, moved);
         }
@@ -193,15 +158,15 @@ impl<'a> Stepper<'a> {
         };
         let (input, output) = buffers.views();
         let views = Views { input, output, scratch: (&mut self.scratch[..]).into() };
-        let visit = Visit { program: self.program, layout: &self.layout, dtype, views, chunk };
+        let visit = Visit { places: &self.places, views, chunk };
         // Other programs pass on what they have received, and want it in the cache.
-        let total = if self.program.is_one_exchange { output.len() } else { 0 };
+        let total = if self.places.program.is_one_exchange { output.len() } else { 0 };
         while self.done < bytes {
             let more = match *op {
                 _ if *moved >= QUOTA_BYTES => 0,
                 Op::Send { seat, .. } => {
                     let ((port, seat), (offset, len)) =
-                        (ticket.seat(seat), visit.locate(span, runs, self.done));
+                        (ticket.seat(seat), self.places.locate(span, chunk, runs, self.done));
                     let heap_offset = lendable.map(|start| start + offset as u64);
                     turns[port].send(seat, Payload { bytes: views.of(span).part(offset, len), heap_offset })
                 }
@@ -257,18 +222,6 @@ impl<'a> Stepper<'a> {
     }
 }
 
-/// The name of a stage's span, and its peer if it has just one.
-pub(super) fn describe(op: &Op, turns: &Turns<'_>, ticket: &Ticket<'_>) -> (&'static str, Option<usize>) {
-    let peer = |seat| Some(turns[ticket.seat(seat).0].peer);
-    match *op {
-        Op::Send { seat, .. } => ("send block", peer(seat)),
-        Op::Receive { seat, .. } => ("receive block", peer(seat)),
-        Op::Copy { .. } => ("copy block", None),
-        Op::Scale { .. } => ("scale block", None),
-        Op::Reduce { .. } => ("reduce block", None),
-    }
-}
-
 /// Multiplies the start of `source` into `target`, and returns how many bytes.
 #[inline(never)]
 fn scale(dtype: DataType, factor: u64, source: View<'_>, target: ViewMut<'_>) -> usize {
@@ -295,31 +248,16 @@ impl<'a> Views<'a> {
 }
 
 impl<'v> Visit<'v, '_> {
-    /// The offset and length in bytes of the run that continues `span` after `done` bytes.
-    #[inline]
-    fn locate(&self, span: Span, runs: Runs, done: usize) -> (usize, usize) {
-        let size = self.dtype.size_at(self.program.width(span));
-        if let Place::Scratch(index) = span.place {
-            let (register, block_len) = (&self.program.registers[index], self.layout.block_len);
-            let copy = self.chunk % register.copies * register.plan.blocks * block_len;
-            let within = (span.first - register.plan.first) * self.layout.packing(span, runs);
-            let start = register.before.bytes(self.dtype, block_len) + (copy + within) * size;
-            return (start + done, runs.len * runs.pieces * size - done);
-        }
-        let run = runs.len * size;
-        let (piece, within) = if runs.pieces == 1 { (0, done) } else { (done / run, done % run) };
-        ((runs.start + piece * runs.stride) * size + within, run - within)
-    }
-
     #[inline]
     fn source(&self, span: Span, done: usize) -> View<'v> {
-        let (offset, len) = self.locate(span, self.layout.runs(span, self.chunk), done);
+        let (offset, len) =
+            self.places.locate(span, self.chunk, self.places.layout.runs(span, self.chunk), done);
         self.views.of(span).part(offset, len)
     }
 
     #[inline]
     fn target(&self, span: Span, runs: Runs, done: usize) -> ViewMut<'v> {
-        let (offset, len) = self.locate(span, runs, done);
+        let (offset, len) = self.places.locate(span, self.chunk, runs, done);
         if let Place::Scratch(_) = span.place { self.views.scratch } else { self.views.output }
             .part(offset, len)
     }
@@ -335,7 +273,7 @@ impl<'v> Visit<'v, '_> {
         (into, runs): (Span, Runs),
         done: usize,
     ) -> usize {
-        let shift = |width| self.dtype.size_at(width).ilog2();
+        let shift = |width| self.places.dtype.size_at(width).ilog2();
         let incoming = || {
             operands.iter().filter_map(|operand| match *operand {
                 Operand::Incoming { seat, width } => Some((ticket.seat(seat), width)),
@@ -345,13 +283,13 @@ impl<'v> Visit<'v, '_> {
         if incoming().any(|((port, seat), _)| turns[port].readable(seat) == 0) {
             return 0;
         }
-        let (width, target) = (self.program.width(into), self.target(into, runs, done));
+        let (width, target) = (self.places.program.width(into), self.target(into, runs, done));
         let mut count = target.len() >> shift(width);
         let mut sources = ArrayVec::<Source<'_>, MAX_OPERANDS>::new();
         for operand in operands {
             let source = match *operand {
                 Operand::Local(span) => {
-                    let own = self.program.width(span);
+                    let own = self.places.program.width(span);
                     Source { bytes: self.source(span, done >> shift(width) << shift(own)), width: own }
                 }
                 Operand::Incoming { seat, width } => {

@@ -9,6 +9,7 @@ use bytemuck::{cast_slice, cast_slice_mut};
 use fanfold::{Data, DataMut, DataType, DeviceBuffer, Element, Gpu, HostBuffer, with_element};
 
 use super::operation::Operation;
+use super::options::Memory;
 use super::rank::Rank;
 
 /// Where a rank allocates.
@@ -32,6 +33,15 @@ pub trait Buffers {
 }
 
 impl Allocator {
+    /// The ranks of a host take its GPUs in turn. With none at all, opening the first says why.
+    pub fn new(memory: Memory, local_rank: usize) -> Result<Self> {
+        Ok(match memory {
+            Memory::Slice => Self::Slice,
+            Memory::Host => Self::Host,
+            Memory::Device => Self::Device(Gpu::open(local_rank % Gpu::count().max(1))?),
+        })
+    }
+
     /// An input and an output of these lengths.
     pub fn allocate(&self, dtype: DataType, lengths: [usize; 2]) -> Result<Box<dyn Buffers>> {
         with_element!(dtype, T => match self {

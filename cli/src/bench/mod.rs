@@ -14,7 +14,7 @@ use std::sync::OnceLock;
 use std::thread;
 
 use anyhow::{Context, Result, ensure};
-use fanfold::{Builder, Communicator, Gpu};
+use fanfold::{Builder, Communicator};
 use fanfold_cli::Job;
 use indicatif::BinaryBytes;
 use tokio::runtime::{self, Runtime};
@@ -32,15 +32,8 @@ pub fn run(options: &Options) -> Result<ExitCode> {
     let world = options.ranks.unwrap_or(DEFAULT_RANKS);
     let is_rank = fanfold_cli::is_rank(options.ranks.is_some());
     match options.memory {
-        Memory::Device => {
-            ensure!(
-                !is_rank,
-                "with --memory device the ranks are threads of one process: use -n, and no launcher"
-            );
-            run_on_threads(options, &sizes, world)?;
-        }
-        Memory::Slice if is_rank => run_as_rank(options, &sizes, &Allocator::Slice)?,
-        Memory::Host if is_rank => run_as_rank(options, &sizes, &Allocator::Host)?,
+        _ if is_rank => run_as_rank(options, &sizes)?,
+        Memory::Device => run_on_threads(options, &sizes, world)?,
         Memory::Slice | Memory::Host => {
             ensure_memory(options, &sizes, world)?;
             return Job { prefixed: false, ..Job::of_this_program(world)? }.run();
@@ -61,7 +54,7 @@ fn ensure_memory(options: &Options, sizes: &[usize], ranks_here: usize) -> Resul
     Ok(())
 }
 
-fn run_as_rank(options: &Options, sizes: &[usize], allocator: &Allocator) -> Result<()> {
+fn run_as_rank(options: &Options, sizes: &[usize]) -> Result<()> {
     ensure_memory(options, sizes, 1)?;
     // Other launchers place their own processes.
     if let Some((rank, world)) = fanfold_cli::place() {
@@ -71,13 +64,12 @@ fn run_as_rank(options: &Options, sizes: &[usize], allocator: &Allocator) -> Res
     let comm = runtime.block_on(builder(options).connect())?;
     let (world, asked) = (comm.world_size(), options.ranks.unwrap_or(comm.world_size()));
     ensure!(asked == world, "-n is {asked}, but the launcher's world size is {world}: leave -n out");
-    Rank { comm, runtime, blocking: options.wait }.run(options, sizes, allocator)
+    let allocator = Allocator::new(options.memory, comm.local_rank())?;
+    Rank { comm, runtime, blocking: options.wait }.run(options, sizes, &allocator)
 }
 
 fn run_on_threads(options: &Options, sizes: &[usize], world: usize) -> Result<()> {
-    // With no GPU at all, opening the first says why.
-    let gpus = Gpu::count().max(1);
-    let allocators = (0..world).map(|rank| Ok(Allocator::Device(Gpu::open(rank % gpus)?)));
+    let allocators = (0..world).map(|rank| Allocator::new(options.memory, rank));
     let allocators = allocators.collect::<Result<Vec<_>>>()?;
     let comms = new_runtime()?.block_on(builder(options).local(world))?;
 

@@ -66,7 +66,7 @@ pub enum Memory {
     Slice,
     /// A HostBuffer
     Host,
-    /// A DeviceBuffer; the ranks are threads of one process
+    /// A DeviceBuffer; without a launcher, the ranks are threads of one process
     Device,
 }
 

@@ -67,11 +67,14 @@ fn the_table_has_both_bandwidths() {
 
 #[test]
 fn it_joins_a_launchers_ranks() {
-    let under_launcher =
-        |more: &str| finish(script(3, &format!("exec \"$0\" bench barrier --csv {more}")).arg(FANFOLD));
+    let under_launcher = |more: &str| {
+        finish(
+            script(3, &format!("CUDA_VISIBLE_DEVICES= exec \"$0\" bench barrier --csv {more}")).arg(FANFOLD),
+        )
+    };
     assert_rows(&under_launcher(""), &["[0] barrier,3,0"]);
     under_launcher("-n 2").assert_fails(1, "-n is 2, but the launcher's world size is 3");
-    under_launcher("--memory device").assert_fails(1, "threads of one process");
+    under_launcher("--memory device").assert_fails(1, "GPU 0: ");
 
     let under_mpirun = |more| {
         finish(
@@ -145,7 +148,7 @@ fn bad_requests_name_their_cause() {
 #[ignore = "needs a GPU"]
 fn device_memory_is_timed_on_threads() {
     assert!(Gpu::count() > 0);
-    for operation in ["all_reduce", "all_reduce_into"] {
+    for operation in ["all_reduce", "all_reduce_into", "broadcast", "ping_pong"] {
         let run = finish(
             fanfold(&["bench", operation, "8", "1M", "-n3", "--memory=device", "--csv"])
                 .envs(std::env::vars_os()),

@@ -66,6 +66,11 @@ impl Topology {
         self.seats.len()
     }
 
+    /// Whether two ranks share memory.
+    pub fn share_a_host(&self, rank: usize, other: usize) -> bool {
+        self.seats[rank].0 == self.seats[other].0
+    }
+
     /// Tiers that finish the work inside a host before they leave it.
     pub(super) fn tiers(&self) -> Tiers {
         let splits_group = 1 < self.run && self.run < self.world().min(GROUP);

@@ -1,10 +1,10 @@
 //! Collectives on buffers that hold an equal part for each rank, in rank order.
 
 use fanfold_actors::pipeline::{Blocks, Call, Memory, Shape};
-use fanfold_core::memory::{Buffers, Side};
+use fanfold_core::memory::Side;
 use fanfold_core::{Collective, Element};
 
-use crate::data::apart;
+use crate::data::{apart, in_place};
 use crate::{Communicator, Data, DataMut, Exchange, Reduction};
 
 impl Communicator {
@@ -163,12 +163,16 @@ impl Communicator {
             root,
             #[inline(always)]
             || {
-                let (count, mut buffers) = (self.part_of("`all`", len)?, Buffers::in_place(all.host()?));
+                let (count, mut memory) = (self.part_of("`all`", len)?, in_place(all)?);
                 let (mut shape, bytes) = (Shape::whole(count), count * size_of::<T>());
-                buffers.narrow(side, self.rank() * bytes..(self.rank() + 1) * bytes);
+                let own = self.rank() * bytes..(self.rank() + 1) * bytes;
+                match &mut memory {
+                    Memory::Host(buffers) => buffers.narrow(side, own),
+                    Memory::Device(buffers) => buffers.narrow(side, own)?,
+                }
                 *(if side == Side::Input { &mut shape.input } else { &mut shape.output }) =
                     Blocks::Own(count);
-                Ok((shape, Memory::Host(buffers)))
+                Ok((shape, memory))
             },
         )
     }

@@ -5,6 +5,7 @@ use fanfold_core::memory::{Buffers, Side};
 use fanfold_core::{Collective, Element, Error, ReduceOp, Result};
 
 use super::describe;
+use crate::data::apart;
 use crate::{Communicator, Data, DataMut, Steps};
 
 /// A call with one part of its own, and perhaps a buffer of all parts.
@@ -88,9 +89,9 @@ impl Communicator {
         let ((len, outgoing), (room, incoming)) = (outgoing.locate(), incoming.locate_mut());
         let arguments = self.offsets(counts).and_then(|offsets| {
             self.expect_length("`outgoing` of all_to_all_v", len, offsets[counts.len()])?;
-            Ok((offsets, Buffers::apart(outgoing.host()?, incoming.host()?)))
+            Ok((offsets, apart(outgoing, incoming)?))
         });
-        let (sent, buffers) = match arguments {
+        let (sent, memory) = match arguments {
             Ok(arguments) => arguments,
             Err(cause) => return self.refused(cause),
         };
@@ -113,12 +114,7 @@ impl Communicator {
             }
             let count = counts.iter().chain(&theirs).copied().max().unwrap_or(0);
             let shape = Shape { count, input: Blocks::Varied(&sent), output: Blocks::Varied(&received) };
-            Call::new(
-                second,
-                Job::new(self.node(), description, shape, Memory::Host(buffers)),
-                &self.timeout,
-            )
-            .await?;
+            Call::new(second, Job::new(self.node(), description, shape, memory), &self.timeout).await?;
             Ok(theirs)
         })
     }
@@ -136,9 +132,9 @@ impl Communicator {
             self.node().check_rank(root).and(op.check(T::TYPE))?;
             self.expect_length(&format!("`part` of {}", kind.name()), part_len, counts[self.rank()])?;
             self.expect_all(kind, root, all_len, offsets[counts.len()])?;
-            Ok((offsets, Buffers::apart(input.host()?, output.host()?)))
+            Ok((offsets, apart(input, output)?))
         });
-        let (offsets, buffers) = match arguments {
+        let (offsets, memory) = match arguments {
             Ok(arguments) => arguments,
             Err(cause) => return self.refused(cause),
         };
@@ -149,7 +145,7 @@ impl Communicator {
             let (parts, own) = (Blocks::Varied(&offsets), Blocks::Own(part_len));
             let (input, output) = if all == Side::Input { (parts, own) } else { (own, parts) };
             let shape = Shape { count: counts.iter().copied().max().unwrap_or(0), input, output };
-            let job = Job::new(self.node(), description, shape, Memory::Host(buffers));
+            let job = Job::new(self.node(), description, shape, memory);
             Call::new(place, job, &self.timeout).await.map_err(|cause| self.with_counts(cause, counts))
         })
     }

@@ -1,91 +1,18 @@
 //! Every public future, dropped and leaked at each of its yield points.
 
-use fanfold::{Communicator, Error, Result};
+use fanfold::{Communicator, Error};
+use fanfold_tests::held::Held;
 use fanfold_tests::held::Memory::{self, Buffer, Slice};
-use fanfold_tests::held::{Held, junk};
-use fanfold_tests::model::{Case, FORMS, Form, Side};
+use fanfold_tests::model::{FORMS, Form};
 use fanfold_tests::polling::Fate::{self, Dropped, Leaked};
-use fanfold_tests::polling::{Polled, at_each_yield_point, poll_all, until};
-use fanfold_tests::ranks::{Rendezvous, assert_works, each, lanes, run, transports, world, worlds};
+use fanfold_tests::polling::{Polled, at_each_yield_point, until};
+use fanfold_tests::ranks::{Rendezvous, assert_works, each, run, transports, world, worlds};
+use fanfold_tests::trials::{self, fresh_lanes, reuse};
 use fanfold_tests::values::{assert_same, numbers, sum_of_numbers};
-use futures::future::LocalBoxFuture;
-use futures::{FutureExt, StreamExt, TryFutureExt};
-
-/// How many rounds the other ranks go on for after a leak. They would wait until their deadline.
-const ROUNDS_AFTER_A_LEAK: usize = 10;
-
-fn fresh_lanes(comms: &[Communicator], last_id: &mut u64) -> Vec<Communicator> {
-    *last_id += 1;
-    lanes(comms, *last_id)
-}
-
-/// What a caller may do with its memory once the future is gone: write to it, or free it for other use.
-fn reuse<T: fanfold::Element>(held: &mut Held<T>, polls: usize) {
-    if polls.is_multiple_of(2) { held.scribble() } else { held.reallocate() }
-}
-
-/// Abandons the call of rank `victim` after `polls` polls, and says whether it had finished by then.
-fn abandon_collective(lanes: &[Communicator], case: &Case, victim: usize, fate: Fate, polls: usize) -> bool {
-    let mut sides = case.sides::<f32>(lanes);
-    let (mut own, mut lanes) = (sides.remove(victim), lanes.to_vec());
-    let lane = lanes.remove(victim);
-    let mut arguments: Vec<_> = sides.iter_mut().map(Side::arguments).collect();
-    let mut others: Vec<_> =
-        arguments.iter_mut().zip(&lanes).map(|(arguments, lane)| Polled::new(arguments.call(lane))).collect();
-    let outcome = {
-        let mut arguments = own.arguments();
-        let mut call = Polled::new(arguments.call(&lane));
-        for _ in 0..polls {
-            poll_all(&mut others);
-            call.poll();
-        }
-        call.abandon(fate)
-    };
-    let trial = format!("{case:?}, rank {victim} {fate:?} after {polls} polls");
-    if let Some(outcome) = &outcome {
-        assert_eq!(*outcome, Ok(()), "{trial}");
-        own.assert_is_right();
-    }
-    reuse(&mut own.input, polls);
-    reuse(&mut own.output, polls);
-
-    if fate == Leaked && outcome.is_none() {
-        (0..ROUNDS_AFTER_A_LEAK).any(|_| poll_all(&mut others));
-    } else {
-        until(|| poll_all(&mut others));
-    }
-    let outcomes: Vec<_> = others.into_iter().map(|call| call.abandon(Dropped)).collect();
-    drop(arguments);
-    for (side, theirs) in sides.iter().zip(outcomes) {
-        match theirs {
-            Some(Ok(())) if polls > 0 => side.assert_is_right(),
-            None => {}
-            Some(theirs) => {
-                assert!(fate == Dropped && outcome.is_none(), "{trial}: {theirs:?}");
-                assert_eq!(theirs, Err(Error::Cancelled { rank: victim }), "{trial}");
-            }
-        }
-    }
-    lanes.insert(victim, lane);
-    assert_works(&fanfold_tests::ranks::lanes(&lanes, u64::MAX));
-    own.input.assert_is_junk();
-    own.output.assert_is_junk();
-    outcome.is_some()
-}
+use futures::FutureExt;
 
 fn abandon_collectives(size: usize, forms: &[Form], count: usize, fate: Fate, exact: usize) {
-    for comms in worlds([size]) {
-        let mut id = 0;
-        for (turn, &form) in forms.iter().enumerate() {
-            for (victim, memory) in [Slice(0), Buffer].into_iter().enumerate() {
-                // The victim is the root with one kind of memory, and not with the other.
-                let case = Case { root: turn % 2, ..Case::new(form, size, count, memory) };
-                at_each_yield_point(exact, |polls| {
-                    abandon_collective(&fresh_lanes(&comms, &mut id), &case, victim, fate, polls)
-                });
-            }
-        }
-    }
+    trials::abandon_collectives(size, forms, count, [Slice(0), Buffer], fate, exact);
 }
 
 /// Enough to fill more than a slot, and for a buffer to be read in place.
@@ -166,39 +93,7 @@ fn with_messages(trial: impl Fn(&[Communicator], Memory, usize, usize) -> bool) 
 
 fn abandon_sends(fate: Fate, is_awaited: bool) {
     with_messages(|lanes, memory, count, polls| {
-        let (sent, mut recv) = (numbers(polls, count), Polled::new(lanes[1].recv_vec::<u32>(0)));
-        let mut held = Held::new(memory, &sent);
-        let outcome = {
-            let data = held.data();
-            let mut send = Polled::new(lanes[0].send(&data, 1));
-            for _ in 0..polls {
-                send.poll();
-                let _ = is_awaited && recv.poll();
-            }
-            send.abandon(fate)
-        };
-        assert!(matches!(outcome, None | Some(Ok(()))), "{outcome:?}");
-        reuse(&mut held, polls);
-        if fate == Leaked && outcome.is_none() {
-            if (0..ROUNDS_AFTER_A_LEAK).any(|_| recv.poll()) {
-                assert_same(&recv.output.unwrap().unwrap().data, &sent);
-            }
-        } else {
-            let mut marker = Polled::new(lanes[0].send(&[u32::MAX], 1));
-            until(|| {
-                marker.poll();
-                recv.poll()
-            });
-            let first = recv.output.unwrap().unwrap().data;
-            if outcome.is_some() || first != [u32::MAX] {
-                assert_same(&first, &sent);
-                let mut second = Polled::new(lanes[1].recv_vec::<u32>(0));
-                until(|| marker.poll() & second.poll());
-                assert_eq!(second.output.unwrap().unwrap().data, [u32::MAX]);
-            }
-        }
-        // With nobody receiving, a large send never finishes.
-        outcome.is_some() || !is_awaited && polls > 8
+        trials::abandon_send(lanes, memory, count, (fate, polls), is_awaited)
     });
 }
 
@@ -215,42 +110,7 @@ fn a_leaked_send_delivers_all_or_nothing() {
 
 fn abandon_receives(fate: Fate, way: usize) {
     with_messages(|lanes, memory, count, polls| {
-        let (sent, mut room) = (numbers(polls, count), Held::<u32>::new(memory, &junk(count)));
-        let mut outgoing = Held::new(memory, &sent);
-        let data = outgoing.data();
-        let mut send = Polled::new(lanes[0].send(&data, 1));
-        let outcome = {
-            let (lane, mut room) = (&lanes[1], room.data());
-            let recv: LocalBoxFuture<'_, Result<Option<Vec<u32>>>> = match way {
-                0 => lane.recv(&mut room, 0).map_ok(|_| None).boxed_local(),
-                1 => lane.recv_any(&mut room).map_ok(|_| None).boxed_local(),
-                2 => lane.recv_vec(0).map_ok(|message| Some(message.data)).boxed_local(),
-                _ => {
-                    lane.messages().into_future().map(|(next, _)| Ok(Some(next.unwrap()?.data))).boxed_local()
-                }
-            };
-            let mut recv = Polled::new(recv);
-            for _ in 0..polls {
-                recv.poll();
-                send.poll();
-            }
-            recv.abandon(fate)
-        };
-        if let Some(outcome) = outcome {
-            assert_same(outcome.unwrap().as_deref().unwrap_or(room.values()), &sent);
-            return true;
-        }
-        reuse(&mut room, polls);
-        if fate == Dropped || polls == 0 {
-            let mut again = Polled::new(lanes[1].recv_vec::<u32>(0));
-            until(|| send.poll() & again.poll());
-            assert_same(&again.output.unwrap().unwrap().data, &sent);
-        } else {
-            (0..ROUNDS_AFTER_A_LEAK).any(|_| send.poll());
-        }
-        assert!(matches!(send.output, None | Some(Ok(()))), "{:?}", send.output);
-        room.assert_is_junk();
-        false
+        trials::abandon_receive(lanes, [memory; 2], count, (fate, polls), way)
     });
 }
 

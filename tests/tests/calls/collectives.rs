@@ -3,54 +3,16 @@
 use std::collections::BTreeMap;
 
 use fanfold::custom::{Cut, Expected, Goal, Span};
-use fanfold::{DataType, ReduceOp};
-use fanfold_tests::held::Memory::{Buffer, Range, Slice};
+use fanfold_tests::held::Memory::{Buffer, Slice};
 use fanfold_tests::model::{Case, FORMS, Form};
 use fanfold_tests::ranks::{assert_works, in_worlds, world, worlds};
-use fanfold_tests::values::operators;
-use proptest::prelude::*;
-use proptest::sample::select;
-use proptest::strategy::ValueTree;
-use proptest::test_runner::TestRunner;
+use fanfold_tests::trials;
 use serde::{Deserialize, Serialize};
 
 use crate::assert_fails;
 
-/// Counts are spread evenly over the powers of two, up to about `most` for each rank.
-fn cases(form: Form, world: usize, most: usize) -> impl Strategy<Value = Case> {
-    let count =
-        prop_oneof![1 => Just(0), 5 => (0..most.ilog2()).prop_flat_map(|bits| 1usize << bits..2 << bits)];
-    let memory = prop_oneof![(0..9usize).prop_map(Slice), Just(Buffer), (0..70usize).prop_map(Range)];
-    let arithmetic = select(DataType::ALL).prop_flat_map(move |dtype| {
-        // The mean of some of the ranks is not defined.
-        let ops: Vec<_> =
-            operators(dtype).filter(|&op| (form, op) != (Form::CustomWindow, ReduceOp::Avg)).collect();
-        (Just(dtype), select(ops))
-    });
-    let memory = prop::collection::vec([memory.clone(), memory], 1..4);
-    (arithmetic, 0..world, prop::collection::vec(count, world), memory, any::<bool>()).prop_map(
-        move |((dtype, op), root, counts, memory, scaled)| Case {
-            form,
-            dtype,
-            op,
-            root,
-            counts,
-            memory,
-            scaled,
-        },
-    )
-}
-
 fn check_drawn_cases(sizes: impl IntoIterator<Item = usize>, cases_of_each_form: usize) {
-    let mut runner = TestRunner::deterministic();
-    for comms in worlds(sizes) {
-        for &form in FORMS {
-            let cases = cases(form, comms.len(), (1 << 19) / comms.len().pow(2));
-            for _ in 0..cases_of_each_form {
-                cases.new_tree(&mut runner).unwrap().current().check(&comms);
-            }
-        }
-    }
+    trials::check_drawn_cases(sizes, cases_of_each_form, 1 << 19, trials::host_memory());
 }
 
 #[test]

@@ -2,7 +2,6 @@
 
 pub mod arithmetic;
 pub mod buffers;
-pub mod calls;
 
 use bytemuck::cast_slice;
 use fanfold_actors::gpu::{DeviceRegion, DeviceStorage, GpuActor};
@@ -24,10 +23,6 @@ macro_rules! gpu_checks {
             buffers::bad_requests_are_errors
             buffers::a_token_lasts_as_long_as_its_loan
             buffers::a_buffer_moves_only_while_a_borrower_could_interfere
-            calls::device_buffers_all_reduce_in_place_or_not
-            calls::device_ranges_leave_the_rest_alone
-            calls::a_call_that_is_dropped_or_leaked_leaves_its_buffer_alone
-            calls::mixing_host_and_device_is_an_error
         );
     };
     (@each #[$attribute:meta] $prepare:expr; $($module:ident::$check:ident)*) => {$(
