@@ -149,7 +149,7 @@ impl<'a, T> Steps<'a, T> {
         })))
     }
 
-    pub(crate) fn drive(&mut self, cx: &mut Context<'_>) -> Poll<Result<T>> {
+    fn drive(&mut self, cx: &mut Context<'_>) -> Poll<Result<T>> {
         self.0.as_mut().poll(cx)
     }
 }

@@ -3,8 +3,9 @@
 //! A desk waits as a call does: it spins, yields and then sleeps. Unlike a call it can be handed from one
 //! task to another, and it does not keep its node open.
 
+use std::cell::Cell;
 use std::task::Waker;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use fanfold_core::Error;
 use fanfold_core::memory::LenderHeap;
@@ -16,6 +17,14 @@ use crate::nic::{ChannelId, LaneId, Nic, Port, Queue, SleeperId, Tray};
 
 /// The effort between looks at the clock.
 const EFFORT_PER_LOOK: u32 = 32;
+/// So many looks cost about what sleeping and being woken does. On a thread that has many desks, one runs
+/// out of time long before it has had them.
+const LOOKS_BEFORE_SLEEP: u32 = 32;
+
+thread_local! {
+    /// Since when no desk of this thread has had news. Until then the thread has better to do than yield.
+    static IDLE_SINCE: Cell<Option<Instant>> = const { Cell::new(None) };
+}
 
 /// The way to one peer's tray.
 pub struct Letterbox {
@@ -72,10 +81,13 @@ pub struct Desk {
     known_ports: [usize; NICS],
     sleepers: [Option<SleeperId>; NICS],
     quiet_since: Option<Instant>,
+    fruitless_looks: u32,
     has_waited_a_slice: bool,
     is_asleep: bool,
     /// Found on the way to sleep, for the next look to report.
     has_news: bool,
+    /// When a sleep ends at the latest.
+    pub alarm: Option<Instant>,
     /// Why a server's own node is of no more use.
     pub ended: Option<Error>,
 }
@@ -114,9 +126,11 @@ impl Desk {
             known_ports: [0; NICS],
             sleepers: [None; NICS],
             quiet_since: None,
+            fruitless_looks: 0,
             has_waited_a_slice: false,
             is_asleep: false,
             has_news: false,
+            alarm: None,
             ended: None,
         }
     }
@@ -134,7 +148,8 @@ impl Desk {
 
     /// Notes that a letter is likely to come soon, so that the desk stays awake for it.
     pub fn expect(&mut self) {
-        (self.quiet_since, self.has_waited_a_slice) = (None, false);
+        (self.quiet_since, self.fruitless_looks, self.has_waited_a_slice) = (None, 0, false);
+        IDLE_SINCE.set(None);
     }
 
     /// Looks once, and returns whether any correspondent has news.
@@ -159,6 +174,7 @@ impl Desk {
         });
         if !has_news {
             manner::note_pending(self.identity());
+            self.fruitless_looks = self.fruitless_looks.max(started.map_or(0, |_| LOOKS_BEFORE_SLEEP));
         }
         has_news
     }
@@ -187,11 +203,14 @@ impl Desk {
     pub fn rest(&mut self, waker: &Waker) -> bool {
         let now = self.manner.clock.now();
         let quiet = now - *self.quiet_since.get_or_insert(now);
-        if quiet >= self.manner.patience() {
+        self.fruitless_looks += 1;
+        if quiet >= self.manner.patience() && self.fruitless_looks > LOOKS_BEFORE_SLEEP {
             return self.sleep(waker);
         }
         self.has_waited_a_slice = quiet >= SLICE;
-        self.manner.give_way(quiet);
+        let idle_since = IDLE_SINCE.get().unwrap_or(now);
+        IDLE_SINCE.set(Some(idle_since));
+        self.manner.give_way(quiet.min(now - idle_since));
         false
     }
 
@@ -199,7 +218,7 @@ impl Desk {
     pub fn sleep(&mut self, waker: &Waker) -> bool {
         manner::note_end(self.identity());
         self.with_turns(|desk, turns, _| {
-            desk.each_sleeper(turns, |nic, id| nic.sleep(id, waker, None));
+            desk.each_sleeper(turns, |nic, id| nic.sleep(id, waker, desk.alarm));
             // What happened before the links were armed rings no bell.
             desk.has_news = desk.collect(turns);
             desk.is_asleep = !desk.has_news;

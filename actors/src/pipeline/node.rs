@@ -203,6 +203,11 @@ impl Node {
         extension.clone().downcast().expect("an extension is kept under its own type")
     }
 
+    /// Has the link to `peer` opened, unless that has begun.
+    pub fn open_link(&self, peer: usize) {
+        self.port(&mut self.turns(), peer);
+    }
+
     /// Resolves to why the link to `peer` has ended. Waiting does not slow the link's calls.
     pub async fn parting(&self, peer: usize) -> Error {
         struct Watcher<'a>(&'a Node, PortId, Option<usize>);

@@ -11,11 +11,12 @@ use futures::Stream;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::exchange::Line;
+use super::line::Line;
 use super::ongoing::Ongoing;
 use super::party::Party;
+use super::yielding::Yielder;
 use super::{DEFAULT_LIMIT_BYTES, Method, Streaming};
-use crate::futures::{block_on, call_future, cooperate};
+use crate::futures::{block_on, cooperate};
 use crate::{Communicator, Gpu, Peer, Steps, TraceContext};
 
 /// Makes calls to the [`Router`](super::Router) that a peer or a rank serves.
@@ -67,11 +68,12 @@ impl Client {
         argument: &A,
     ) -> Call<R> {
         let begun = Ongoing::begin(self, method.name, false, argument);
-        Call(Steps::new(async {
+        let steps = Steps::new(async {
             let mut call = begun?;
             let reply = call.next().await;
             reply.and_then(|reply| reply.ok_or_else(|| call.unanswered()))
-        }))
+        });
+        Call(steps, Yielder::default())
     }
 
     /// Calls `method`, and yields its replies in order. It ends after the last, or after an error.
@@ -91,7 +93,7 @@ impl Client {
                 Ok(call.next().await?.map(|reply| (reply, Ok(call))))
             })
         });
-        ReplyStream(Box::pin(replies))
+        ReplyStream(Box::pin(replies), Yielder::default())
     }
 
     /// `method` as a [`tower_service::Service`], which is ready while fewer than
@@ -141,15 +143,23 @@ impl fmt::Debug for Client {
 /// Dropping it drops the handler's future, unless that has finished, and no other call is affected. If it
 /// is leaked, the handler is cancelled at the deadline, and the connection stays open.
 #[must_use = "a call does nothing until it is awaited, or `wait` is called"]
-pub struct Call<R>(Steps<'static, R>);
+pub struct Call<R>(Steps<'static, R>, Yielder);
 
 impl<R> Call<R> {
-    fn drive(&mut self, cx: &mut Context<'_>) -> Poll<Result<R>> {
-        self.0.drive(cx)
+    /// Blocks this thread until the call has finished. It needs no runtime.
+    pub fn wait(self) -> Result<R> {
+        self.0.wait()
     }
 }
 
-call_future!([R] Call<R> => R);
+impl<R> Future for Call<R> {
+    type Output = Result<R>;
+
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<R>> {
+        let Self(steps, yielder) = self.get_mut();
+        yielder.poll(cx, |cx| Pin::new(steps).poll(cx))
+    }
+}
 
 /// The stream of [`Client::stream`]. Nothing is sent before its first poll.
 ///
@@ -157,7 +167,7 @@ call_future!([R] Call<R> => R);
 ///
 /// Dropping the future of `next` loses no reply. Dropping the stream is as for [`Call`].
 #[must_use = "a stream does nothing until it is polled"]
-pub struct ReplyStream<R>(Pin<Box<dyn Stream<Item = Result<R>> + Send>>);
+pub struct ReplyStream<R>(Pin<Box<dyn Stream<Item = Result<R>> + Send>>, Yielder);
 
 impl<R> ReplyStream<R> {
     /// Blocks this thread until the next reply, or the end. It needs no runtime.
@@ -169,8 +179,9 @@ impl<R> ReplyStream<R> {
 impl<R> Stream for ReplyStream<R> {
     type Item = Result<R>;
 
-    fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<R>>> {
-        cooperate(cx, |cx| self.0.as_mut().poll_next(cx))
+    fn poll_next(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<R>>> {
+        let Self(replies, yielder) = self.get_mut();
+        cooperate(cx, |cx| yielder.poll(cx, |cx| replies.as_mut().poll_next(cx)))
     }
 }
 

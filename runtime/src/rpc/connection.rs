@@ -11,27 +11,26 @@ use std::task::{self, Poll};
 use std::time::{Duration, Instant};
 
 use fanfold_actors::observe::{Activity, Span};
-use fanfold_actors::pipeline::{Desk, Letterbox};
+use fanfold_actors::pipeline::Desk;
 use fanfold_core::{Error, Result, RpcError};
 use futures::future::{self, AbortHandle, Abortable, BoxFuture};
 use futures::stream::FuturesUnordered;
 use futures::{FutureExt, StreamExt};
-use parking_lot::Mutex;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use tokio::runtime::Handle;
 use tokio::sync::Semaphore;
 
 use super::MAX_CALLS;
-use super::job::{Context, Job, REPLY_BUDGET_BYTES, panicked};
-use super::lender::Lender;
-use super::letter::{self, Malformed, Opening, Outbox, Reply, Request, WINDOW_BYTES, argument_lane};
-use super::parcel::{Incoming, shortened};
+use super::account::{Account, Controls};
+use super::job::{Context, Job, panicked};
+use super::letter::{self, Malformed, Opening, Reply, Request, WINDOW_BYTES, argument_lane};
+use super::parcel::Incoming;
 use super::party::Party;
 use super::router::Route;
+use super::yielding::Yielder;
 use crate::{Communicator, Gpu, Peer};
 
-/// How long a server with one busy caller keeps its thread. On a runtime of several threads each yield
-/// wakes another, which costs more than a call.
+/// How long a server with one busy caller keeps its thread, since a yield costs as much as a call.
 const STINT: Duration = Duration::from_micros(100);
 
 /// What the connections of one [`Serve`](super::Serve) share.
@@ -44,37 +43,6 @@ pub struct Shared {
     pub stop: Option<future::Shared<BoxFuture<'static, ()>>>,
     /// How many are awake. One spins only if it is the only one.
     pub awake: AtomicUsize,
-}
-
-/// What the calls of one client share.
-pub struct Caller {
-    pub party: Party,
-    pub shared: Arc<Shared>,
-    pub letterbox: Arc<Letterbox>,
-    pub outbox: Mutex<Outbox>,
-    pub lender: Lender,
-    pub reply_budget: Semaphore,
-}
-
-impl Caller {
-    pub fn not_moved(&self, cause: Error) -> RpcError {
-        RpcError::Transfer(shortened(self.party.blame(cause).to_string()))
-    }
-}
-
-/// A caller, and its calls in progress. It has the place of its correspondent on the desk.
-struct Account {
-    caller: Arc<Caller>,
-    calls: FxHashMap<u64, Controls>,
-    has_gone: bool,
-}
-
-/// The hold that the connection has on a call.
-struct Controls {
-    cancel: AbortHandle,
-    window: Option<Arc<Semaphore>>,
-    span: Arc<Span>,
-    method: &'static str,
 }
 
 /// A job, which resolves to its account, its id and how it went. It has been dropped by then.
@@ -119,13 +87,21 @@ impl Connection {
     }
 
     pub async fn run(mut self) -> Result<()> {
-        poll_fn(|cx| self.poll(cx)).await
+        let mut yielder = self.shared.threads.is_some().then(Yielder::default);
+        poll_fn(|cx| match &mut yielder {
+            Some(yielder) => yielder.poll(cx, |cx| self.poll(cx)),
+            None => self.poll(cx),
+        })
+        .await
     }
 
     fn poll(&mut self, cx: &mut task::Context<'_>) -> Poll<Result<()>> {
         self.set_awake(true);
         self.is_stopping |= self.stop.take_if(|stop| stop.poll_unpin(cx).is_ready()).is_some();
-        let mut started = None;
+        let started = Instant::now();
+        if self.desk.alarm.is_some_and(|alarm| alarm <= started) {
+            self.desk.alarm = self.accounts.iter().filter_map(|account| account.expire(started)).min();
+        }
         loop {
             let is_alone = || self.shared.awake.load(Ordering::Relaxed) == 1;
             // A job's wake could not interrupt the spinning.
@@ -142,7 +118,7 @@ impl Connection {
                 self.set_awake(false);
                 return Poll::Pending;
             }
-            if !(has_news && may_spin) || started.get_or_insert_with(Instant::now).elapsed() > STINT {
+            if !(has_news && may_spin) || started.elapsed() > STINT {
                 cx.waker().wake_by_ref();
                 return Poll::Pending;
             }
@@ -181,7 +157,13 @@ impl Connection {
     fn read(&mut self) {
         for index in 0..self.desk.correspondents.len() {
             if index == self.accounts.len() {
-                self.accounts.push(self.open_account(index));
+                let rank = self.desk.correspondents[index].peer;
+                let party = Party { comm: self.comm.clone(), rank, peer: self.peer.clone() };
+                self.accounts.push(Account::open(
+                    party,
+                    self.shared.clone(),
+                    self.desk.letterbox(index).into(),
+                ));
             }
             let mut bytes = std::mem::take(&mut self.desk.correspondents[index].unread);
             if self.accounts[index].has_gone {
@@ -204,21 +186,19 @@ impl Connection {
                 account.has_gone = true;
                 account.calls.values().for_each(|call| call.cancel.abort());
                 self.gone += usize::from(account.caller.party.rank != self.comm.rank());
+                self.keep_a_caller_in_sight();
             }
         }
     }
 
-    fn open_account(&self, index: usize) -> Account {
-        let (rank, letterbox) = (self.desk.correspondents[index].peer, Arc::new(self.desk.letterbox(index)));
-        let caller = Caller {
-            party: Party { comm: self.comm.clone(), rank, peer: self.peer.clone() },
-            shared: self.shared.clone(),
-            outbox: Outbox::new(letterbox.clone()).into(),
-            letterbox,
-            lender: Lender::new(self.comm.node().runtime()),
-            reply_budget: Semaphore::new(REPLY_BUDGET_BYTES),
-        };
-        Account { caller: caller.into(), calls: FxHashMap::default(), has_gone: false }
+    /// In a large world links open on first use, and only a link shows that its rank has gone.
+    fn keep_a_caller_in_sight(&self) {
+        let linked = || self.desk.correspondents.iter().map(|from| from.peer);
+        if linked().filter(|&rank| rank != self.comm.rank()).count() == self.gone {
+            let known: FxHashSet<_> = linked().chain([self.comm.rank()]).collect();
+            let unknown = (0..self.comm.world_size()).find(|rank| !known.contains(rank));
+            unknown.inspect(|&rank| self.comm.node().open_link(rank));
+        }
     }
 
     fn handle(&mut self, index: usize, request: Request<'_>, body: &[u8]) {
@@ -282,7 +262,8 @@ impl Connection {
             span: span.clone(),
         };
         let job = catch_unwind(AssertUnwindSafe(|| (route.answer)(job))).map_err(panicked)?;
-        calls.insert(id, Controls { cancel, window, span, method: route.name });
+        calls.insert(id, Controls { cancel, deadline, window, span, method: route.name });
+        self.desk.alarm = self.desk.alarm.into_iter().chain(deadline).min();
         self.running.push(Running { account: index, id, job: Some(Abortable::new(job, cancelled)) });
         Ok(())
     }
@@ -298,24 +279,6 @@ impl Drop for Connection {
                 account.finish(id, Err(RpcError::Stopped));
             }
             account.caller.outbox.lock().flush();
-        }
-    }
-}
-
-impl Account {
-    /// Closes the books on a call whose job has been dropped.
-    fn finish(&mut self, id: u64, outcome: Result<(), RpcError>) {
-        let Some(Controls { cancel, window, span, method }) = self.calls.remove(&id) else { return };
-        window.inspect(|window| window.close());
-        if let Some(mut span) = Arc::into_inner(span).filter(|span| span.is_live() && !cancel.is_aborted()) {
-            span.end(outcome.clone().err().map(|cause| self.caller.party.failure(method, cause)).as_ref());
-        }
-        if let Err(cause) = outcome {
-            if cause == RpcError::Stopped {
-                cancel.abort();
-            }
-            self.caller.letterbox.discard(argument_lane(id));
-            self.caller.outbox.lock().say(&Reply::End { id, failure: Some(cause) });
         }
     }
 }

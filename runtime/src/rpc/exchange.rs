@@ -6,48 +6,22 @@
 
 use std::collections::{BTreeSet, VecDeque};
 use std::convert::Infallible;
-use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Weak};
-use std::task::{Context, Poll, Wake, Waker};
+use std::sync::Arc;
+use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
-use fanfold_actors::actor::{Actor, Behaviour};
-use fanfold_actors::pipeline::{Desk, Letterbox, Node};
+use fanfold_actors::actor::Behaviour;
+use fanfold_actors::pipeline::{Desk, Letterbox};
 use fanfold_core::{Error, Result, RpcError};
-use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
-use tokio::sync::{Notify, mpsc};
 
 use super::MAX_CALLS;
-use super::lender::Lender;
 use super::letter::{self, Malformed, Outbox, Reply, Request, reply_lane};
 use super::parcel::Incoming;
 
 /// How long replies can lie unread after their driver has stopped being polled.
 const TICK: Duration = Duration::from_millis(10);
-
-/// What all of a node's clients of one server share.
-pub struct Line {
-    exchange: Arc<Actor<Exchange>>,
-    pub letterbox: Arc<Letterbox>,
-    pub lender: Lender,
-    /// The calls that exist, polled or not. A call that is alone has nobody to wait for or make way for.
-    pub calls: AtomicUsize,
-}
-
-#[derive(Default)]
-struct Lines(Mutex<FxHashMap<usize, Arc<Line>>>);
-
-/// Wakes the actor's task.
-#[derive(Default)]
-struct Nudge(Notify);
-
-impl Wake for Nudge {
-    fn wake(self: Arc<Self>) {
-        self.0.notify_one();
-    }
-}
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub enum Stage {
@@ -75,7 +49,7 @@ pub struct Slot {
     has_had_messages: bool,
     has_driven: bool,
     deadline: Option<Instant>,
-    waker: Option<Waker>,
+    pub waker: Option<Waker>,
 }
 
 impl Slot {
@@ -104,22 +78,14 @@ pub struct Exchange {
     alarm: Option<Instant>,
     task: Waker,
     /// To be woken once the turn has ended.
-    woken: SmallVec<[Waker; 2]>,
+    pub woken: SmallVec<[Waker; 2]>,
     pub gone: Option<Error>,
 }
 
-impl Line {
-    /// The node's line to `server`, which is a rank of its world.
-    pub fn to(node: &Node, server: usize) -> Arc<Self> {
-        let lines = node.extension::<Lines>();
-        let mut lines = lines.0.lock();
-        lines.entry(server).or_insert_with(|| Self::open(node, server).into()).clone()
-    }
-
-    fn open(node: &Node, server: usize) -> Self {
-        let (desk, nudge) = (Desk::for_replies(node, server), Arc::<Nudge>::default());
-        let letterbox = Arc::new(desk.letterbox(0));
-        let exchange = Exchange {
+impl Exchange {
+    /// `task` wakes the actor's task.
+    pub fn new(desk: Desk, letterbox: Arc<Letterbox>, task: Waker) -> Self {
+        Self {
             desk,
             letterbox: letterbox.clone(),
             outbox: Outbox::new(letterbox.clone()),
@@ -133,69 +99,12 @@ impl Line {
             attended: false,
             is_ticking: false,
             alarm: None,
-            task: nudge.clone().into(),
+            task,
             woken: SmallVec::new(),
             gone: None,
-        };
-        let exchange = Actor::spawn(node.runtime(), exchange, |actor, mail| run(actor, mail, nudge));
-        Self { exchange, letterbox, lender: Lender::new(node.runtime()), calls: AtomicUsize::new(0) }
+        }
     }
 
-    pub fn with<T>(&self, work: impl FnOnce(&mut Exchange) -> T) -> T {
-        in_turn(&self.exchange, work)
-    }
-
-    /// Polls for `check` to find what call `id` waits for, or for the link to end. A call that is
-    /// `moving` messages must not spin.
-    pub fn poll<T>(
-        &self,
-        id: u64,
-        moving: bool,
-        cx: &mut Context<'_>,
-        mut check: impl FnMut(&mut Slot) -> Option<T>,
-    ) -> Poll<Result<T>> {
-        let is_alone = self.calls.load(Ordering::Relaxed) == 1;
-        self.with(|exchange| {
-            let mut looks = 0;
-            loop {
-                if let Some(found) = check(exchange.slot(id)) {
-                    exchange.stand_down(id);
-                    return Poll::Ready(Ok(found));
-                } else if let Some(gone) = &exchange.gone {
-                    let gone = gone.clone();
-                    exchange.slot(id).waker = Some(cx.waker().clone());
-                    return Poll::Ready(Err(gone));
-                } else if looks > 0 {
-                    // The news was for others.
-                    exchange.woken.push(cx.waker().clone());
-                    break;
-                }
-                looks += 1;
-                let is_wanted = || self.exchange.is_wanted();
-                if !exchange.drive(id, is_alone, (is_alone && !moving).then_some(&is_wanted), cx.waker()) {
-                    break;
-                }
-            }
-            exchange.slot(id).waker = Some(cx.waker().clone());
-            Poll::Pending
-        })
-    }
-}
-
-fn in_turn<T>(actor: &Actor<Exchange>, work: impl FnOnce(&mut Exchange) -> T) -> T {
-    let mut exchange = actor.turn();
-    let outcome = work(&mut exchange);
-    let woken = std::mem::take(&mut exchange.woken);
-    if actor.is_wanted() {
-        exchange.hand_over()
-    } else {
-        drop(exchange)
-    }
-    woken.into_iter().for_each(Waker::wake);
-    outcome
-}
-
-impl Exchange {
     /// Enters a call, and returns its id and whether it may be sent at once.
     pub fn enter(&mut self, deadline: Option<Instant>) -> (u64, bool) {
         let (id, is_admitted) = (self.next_id, self.in_flight < MAX_CALLS);
@@ -266,7 +175,7 @@ impl Exchange {
 
     /// Reads for all calls, unless another is doing that, and returns whether there was news. It spins if
     /// it is told how to see that the turn is wanted.
-    fn drive(&mut self, id: u64, is_alone: bool, spin: Option<&dyn Fn() -> bool>, waker: &Waker) -> bool {
+    pub fn drive(&mut self, id: u64, is_alone: bool, spin: Option<&dyn Fn() -> bool>, waker: &Waker) -> bool {
         let is_new = !std::mem::replace(&mut self.slot(id).has_driven, true);
         let has_driver = self.driver.is_some_and(|driver| driver != id);
         if self.in_flight == 0 || has_driver && !is_new && self.outbox.is_empty() {
@@ -297,7 +206,7 @@ impl Exchange {
     }
 
     /// Finds another driver, if `id` was the one and replies are still to come.
-    fn stand_down(&mut self, id: u64) {
+    pub fn stand_down(&mut self, id: u64) {
         if self.driver.is_some_and(|driver| driver != id) {
             return;
         }
@@ -374,7 +283,7 @@ impl Exchange {
     }
 
     /// The task's work. Returns when it is to look again.
-    fn attend(&mut self) -> Option<Instant> {
+    pub fn attend(&mut self) -> Option<Instant> {
         let (now, attended) = (Instant::now(), std::mem::take(&mut self.attended));
         if (!attended || self.driver.is_none()) && self.gone.is_none() && self.in_flight > 0 {
             self.driver = None;
@@ -422,17 +331,5 @@ impl Behaviour for Exchange {
         let woken = std::mem::take(&mut self.woken);
         // Only the task's supervisor calls this, in a turn, and a waker may want one of its own.
         tokio::spawn(async { woken.into_iter().for_each(Waker::wake) });
-    }
-}
-
-async fn run(actor: Weak<Actor<Exchange>>, mut mail: mpsc::Receiver<Infallible>, nudge: Arc<Nudge>) {
-    while let Some(next_look) = actor.upgrade().map(|actor| in_turn(&actor, Exchange::attend)) {
-        let pause = next_look.map(|look| look.saturating_duration_since(Instant::now()));
-        tokio::select! {
-            biased;
-            None = mail.recv() => return,
-            () = nudge.0.notified() => {}
-            () = tokio::time::sleep(pause.unwrap_or_default()), if pause.is_some() => {}
-        }
     }
 }

@@ -8,29 +8,24 @@ use std::marker::PhantomData;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::pin;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::task::Poll;
 use std::time::Instant;
 
 use fanfold_actors::observe::Span;
 use fanfold_core::RpcError;
+use futures::FutureExt;
 use futures::future::{AbortHandle, try_join};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::sync::{Semaphore, mpsc};
 
 use super::BoxError;
-use super::connection::Caller;
+use super::account::Caller;
+use super::budget::Share;
 use super::letter::{Reply, argument_lane, reply_lane};
 use super::parcel::{Incoming, MOST_INLINE_BYTES, Outgoing, shortened};
 use super::router::Route;
 use crate::{Peer, Steps, TraceContext};
-
-/// What the large replies to one caller may come to, from the start of their handlers until they have been
-/// delivered. Further calls of such methods wait.
-pub const REPLY_BUDGET_BYTES: usize = 64 << 20;
-/// So many always fit in it, however large.
-const LEAST_LARGE_REPLIES: usize = 16;
 
 thread_local! {
     static TRACE: Cell<Option<TraceContext>> = const { Cell::new(None) };
@@ -146,22 +141,31 @@ impl Job {
         F: Future<Output = Result<R, BoxError>> + Send,
     {
         let (caller, route) = (self.context.caller.clone(), self.route.clone());
-        // The size of a reply is known too late, so the method's recent ones stand in for it.
-        let expected = route.reply_bytes.load(Ordering::Relaxed);
-        let share = expected.min(REPLY_BUDGET_BYTES / LEAST_LARGE_REPLIES) as u32;
-        let _share = match expected > MOST_INLINE_BYTES {
-            true => caller.reply_budget.acquire_many(share).await.ok(),
-            false => None,
-        };
-        let (argument, context) = (self.receive().await?, self.context.clone());
+        let ((argument, argument_share), context) = (self.receive().await?, self.context.clone());
         let work = async move {
-            let reply = start(argument, context, handler)?.await.map_err(failed)?;
-            Outgoing::encode(&reply).map_err(|cause| RpcError::Reply(shortened(cause)))
+            // Only here has it seen the replies of the calls that came with it.
+            let mut share = match route.reply_size.expected() {
+                Some(bytes) => Some(Box::pin(caller.budgets(route.name).replies.take(bytes)).await),
+                None => None,
+            };
+            let encode =
+                |reply: Result<R, _>| Outgoing::encode(&reply.map_err(failed)?).map_err(RpcError::Reply);
+            let (handler, clock) =
+                (start(argument, context, handler)?.map(encode), caller.party.comm.node().runtime());
+            let reply = match &mut share {
+                Some(share) => Box::pin(share.unless_parked(clock, handler)).await?,
+                None => handler.await?,
+            };
+            if share.is_some() || reply.len_bytes() > MOST_INLINE_BYTES {
+                route.reply_size.learn(reply.len_bytes());
+                share
+                    .get_or_insert_with(|| caller.budgets(route.name).replies.share())
+                    .resize(reply.len_bytes());
+            }
+            Ok((reply, share))
         };
-        let reply = self.run(work).await?;
-        if reply.len_bytes().max(expected) > MOST_INLINE_BYTES {
-            route.reply_bytes.store(reply.len_bytes().max(expected - expected / 16), Ordering::Relaxed);
-        }
+        let (reply, _share) = self.run(work).await?;
+        drop(argument_share);
         self.deliver(reply, true).await
     }
 
@@ -175,7 +179,7 @@ impl Job {
         R: 'static,
         F: Future<Output = Result<(), BoxError>> + Send,
     {
-        let (argument, context) = (self.receive().await?, self.context.clone());
+        let ((argument, _share), context) = (self.receive().await?, self.context.clone());
         let (queue, mut queued) = mpsc::unbounded_channel();
         let (window, caller) = (self.window.clone().ok_or(RpcError::Stopped)?, context.caller.clone());
         let replies =
@@ -202,14 +206,18 @@ impl Job {
         Ok(())
     }
 
-    async fn receive(&mut self) -> Result<Incoming, RpcError> {
+    async fn receive(&mut self) -> Result<(Incoming, Option<Share>), RpcError> {
         let (mut argument, caller) = (self.argument.take().ok_or(RpcError::Stopped)?, &self.context.caller);
-        if argument.has_messages() {
-            let receiving =
-                argument.receive(&caller.party, argument_lane(self.id), caller.shared.gpu.as_ref());
-            Box::pin(receiving).await.map_err(|cause| caller.not_moved(cause))?;
+        if !argument.has_messages() {
+            return Ok((argument, None));
         }
-        Ok(argument)
+        let share = Box::pin(async {
+            let share = caller.budgets(self.route.name).arguments.take(argument.len_bytes() as usize).await;
+            argument.receive(&caller.party, argument_lane(self.id), caller.shared.gpu.as_ref()).await?;
+            Ok(share)
+        });
+        let share = share.await.map_err(|cause| caller.not_moved(cause))?;
+        Ok((argument, Some(share)))
     }
 
     /// Runs the user's code: within the call's span, where its pace says, and with its panics caught.

@@ -23,25 +23,31 @@
 //! ```
 //!
 //! Arguments and replies are any serde values. The [`HostBuffer`](crate::HostBuffer)s and
-//! [`DeviceBuffer`](crate::DeviceBuffer)s among their fields travel beside them, unserialised.
+//! [`DeviceBuffer`](crate::DeviceBuffer)s among their fields travel beside them, unserialised. A handler
+//! replies with a buffer that it keeps by returning an `Arc` of it, which takes serde's feature `rc`.
 
 // Calls, small replies, cancellations and credit are **letters**, which go ahead of bulk data. A value is a
 // **parcel**: its encoded body, and its buffers. What does not fit in the letter is leased through shared
 // memory, or follows as ordinary messages in a lane of the call's own.
 
+mod account;
+mod budget;
 mod buffers;
 mod client;
+mod codec;
 mod connection;
 mod exchange;
 mod job;
 mod lender;
 mod letter;
+mod line;
 mod ongoing;
 mod pace;
 mod parcel;
 mod party;
 mod router;
 mod serve;
+mod yielding;
 
 use std::fmt;
 use std::marker::PhantomData;

@@ -13,8 +13,9 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::client::{Client, Terms};
-use super::exchange::{Line, Slot, Stage};
+use super::exchange::{Slot, Stage};
 use super::letter::{Opening, Request, WINDOW_BYTES, argument_lane, reply_lane};
+use super::line::Line;
 use super::parcel::{Incoming, Outgoing};
 
 /// Dropping it cancels the call, unless that is over.
@@ -157,7 +158,11 @@ impl Ongoing {
     async fn receive(&self, id: u64, parcel: &mut Incoming) -> Result<()> {
         // A handler's own failure comes after the whole of every reply before it.
         let is_cut_off = |slot: &mut Slot| {
-            slot.is_overdue || matches!(slot.failure, Some(RpcError::Stopped | RpcError::Transfer(_)))
+            slot.is_overdue
+                || matches!(
+                    slot.failure,
+                    Some(RpcError::Stopped | RpcError::Cancelled | RpcError::Transfer(_))
+                )
         };
         let receiving = parcel.receive(&self.terms.server, reply_lane(id), self.terms.gpu.as_ref());
         let is_received = self.moving(id, receiving, is_cut_off).await?;
@@ -218,7 +223,10 @@ impl Ongoing {
 
     fn failure_or_timeout(&self, cause: Option<RpcError>) -> Error {
         let after = self.deadline.map_or(Duration::ZERO, |(timeout, _)| timeout);
-        self.failure(cause.unwrap_or(RpcError::Timeout { after }))
+        // A server cancels only what has passed its deadline, and may see that first.
+        self.failure(
+            cause.filter(|cause| *cause != RpcError::Cancelled).unwrap_or(RpcError::Timeout { after }),
+        )
     }
 }
 

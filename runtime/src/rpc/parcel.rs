@@ -1,4 +1,4 @@
-//! A value on its way: its body in CBOR, which describes itself, and the buffers among its fields.
+//! A value on its way: its encoded body, and the buffers among its fields.
 
 use fanfold_actors::pipeline::{LaneId, Letterbox};
 use fanfold_core::memory::{Deed, HostBytes, LenderHeap};
@@ -7,6 +7,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::buffers::{self, Arrived, Departing};
+use super::codec;
 use super::lender::Lender;
 use super::letter::WINDOW_BYTES;
 use super::party::Party;
@@ -63,11 +64,9 @@ pub struct Outgoing {
 impl Outgoing {
     /// The error completes "its argument" or "its reply".
     pub fn encode(value: &(impl Serialize + ?Sized)) -> Result<Self, String> {
-        let mut body = Vec::with_capacity(64);
-        match buffers::packing(|| ciborium::into_writer(value, &mut body)) {
-            (Ok(()), buffers) => Ok(Self { body, buffers }),
-            (Err(ciborium::ser::Error::Value(cause)), _) => Err(format!("could not be serialised: {cause}")),
-            (Err(cause), _) => Err(format!("could not be serialised: {cause}")),
+        match buffers::packing(|| codec::encode(value)) {
+            (Ok(body), buffers) => Ok(Self { body, buffers }),
+            (Err(cause), _) => Err(shortened(format!("could not be serialised: {cause}"))),
         }
     }
 
@@ -201,15 +200,8 @@ impl Incoming {
 
     /// The error completes "its argument" or "its reply".
     pub fn decode<V: DeserializeOwned>(self, gpu: Option<Gpu>) -> Result<V, String> {
-        let decoded = buffers::unpacking(self.buffers, gpu, || ciborium::from_reader(&self.body[..]));
-        decoded.map_err(|cause| {
-            let cause = match cause {
-                ciborium::de::Error::Semantic(_, cause) => cause,
-                ciborium::de::Error::RecursionLimitExceeded => "it is nested too deeply".into(),
-                _ => "it is malformed".into(),
-            };
-            shortened(format!("does not decode as {}: {cause}", std::any::type_name::<V>()))
-        })
+        buffers::unpacking(self.buffers, gpu, || codec::decode(&self.body))
+            .map_err(|cause| shortened(format!("does not decode as {}: {cause}", std::any::type_name::<V>())))
     }
 }
 

@@ -3,7 +3,6 @@
 use std::fmt;
 use std::future::poll_fn;
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
 
 use fanfold_core::RpcError;
 use futures::future::BoxFuture;
@@ -14,6 +13,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tower_service::Service;
 
+use super::budget::ReplySize;
 use super::job::{Context, Job, Replies, failed};
 use super::pace::Pace;
 use super::serve::{Callers, Serve};
@@ -28,8 +28,7 @@ pub(super) struct Route {
     pub streams: bool,
     pub answer: Box<dyn Fn(Job) -> Answer + Send + Sync>,
     pub pace: Arc<Pace>,
-    /// About the size of its largest recent reply, once there has been a large one.
-    pub reply_bytes: AtomicUsize,
+    pub reply_size: ReplySize,
 }
 
 /// The methods of a service, each with its handler.
@@ -129,8 +128,13 @@ impl Router {
         streams: bool,
         answer: impl Fn(Job) -> Answer + Send + Sync + 'static,
     ) -> Self {
-        let route =
-            Route { name, streams, answer: Box::new(answer), pace: Arc::default(), reply_bytes: 0.into() };
+        let route = Route {
+            name,
+            streams,
+            answer: Box::new(answer),
+            pace: Arc::default(),
+            reply_size: ReplySize::default(),
+        };
         if self.routes.insert(name, route.into()).is_some() {
             self.routed_twice = Some(name);
         }

@@ -8,11 +8,12 @@ use fanfold_core::{Error, Result};
 use futures::future::BoxFuture;
 use futures::stream::FuturesUnordered;
 use futures::{FutureExt, StreamExt};
-use tokio::runtime::{Handle, RuntimeFlavor};
+use tokio::runtime::Handle;
 use tokio::task::JoinSet;
 
 use super::connection::{Connection, Shared};
 use super::router::Router;
+use super::yielding;
 use crate::futures::block_on;
 use crate::{Communicator, Endpoint, Peer};
 
@@ -111,7 +112,7 @@ async fn serve(
             problem: "it has two handlers: route it once".into(),
         });
     }
-    let threads = runtime.clone().filter(|runtime| runtime.runtime_flavor() == RuntimeFlavor::MultiThread);
+    let threads = runtime.as_ref().and_then(|_| yielding::threads());
     let shared =
         Arc::new(Shared { routes, limit, gpu, threads, stop: stop.map(FutureExt::shared), awake: 0.into() });
     match source {
