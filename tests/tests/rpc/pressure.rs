@@ -1,0 +1,94 @@
+//! A slow end holds the other back, and memory stays bounded.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use fanfold::HostBuffer;
+use fanfold::rpc::{MAX_CALLS, Method};
+use fanfold_tests::ranks::run;
+use futures::future::try_join_all;
+use futures::{StreamExt, TryFutureExt};
+use rustix::process::Signal;
+use tokio::sync::Barrier;
+use tower::ServiceExt;
+
+use crate::service::*;
+use crate::stage::{Server, play_role, settings, signal, until_running, with_servers};
+
+const A_WHILE: Duration = Duration::from_millis(50);
+
+#[test]
+fn a_stream_runs_only_a_window_ahead_of_its_reader() {
+    with_servers(async |client, _| {
+        for (len, most_ahead) in [(1, 520), (100_000, 3)] {
+            let before = client.call(MADE, &()).await.unwrap();
+            let mut stream = client.stream(RAMPS, &(u32::MAX, len, None));
+            stream.next().await.unwrap().unwrap();
+            tokio::time::sleep(A_WHILE).await;
+            let ahead = client.call(MADE, &()).await.unwrap() - before - 1;
+            assert!(ahead <= most_ahead, "{ahead} replies ahead");
+            drop(stream);
+            until_running(&client, 0).await;
+        }
+    });
+}
+
+#[test]
+fn a_client_that_never_reads_costs_little_memory_and_holds_up_nobody() {
+    with_servers(async |client, server| {
+        let hoarder = server.client_process("hoarder");
+        signal(&hoarder, Signal::STOP);
+        tokio::time::sleep(A_WHILE).await;
+        for _ in 0..20 {
+            assert_ramp(&client.call(MAKE, &(1 << 20)).await.unwrap(), 0, 1 << 20);
+        }
+        // It asked for 4000 MiB.
+        assert!(server.peak_resident_mib() < 256, "{} MiB", server.peak_resident_mib());
+    });
+}
+
+#[test]
+fn large_arguments_wait_at_the_client_while_the_server_holds_many() {
+    play_role();
+    let server = Server::start("tcp", "threads", "127.0.0.1:0");
+    run(async {
+        let (client, values) = (server.connect().await.client(), ramp(0, 5 << 20));
+        let calls: Vec<_> = (0..50).map(|_| tokio::spawn(client.call(HANG, &values))).collect();
+        until_running(&client, 13).await;
+        tokio::time::sleep(A_WHILE).await;
+        assert_eq!(client.call(RUNNING, &()).await, Ok(13));
+        calls[..45].iter().for_each(|call| call.abort());
+        until_running(&client, 5).await;
+    });
+}
+
+#[test]
+fn parked_handlers_and_unread_replies_keep_no_other_call_waiting() {
+    const GATHER: Method<bool, HostBuffer<u32>> = Method::new("gather");
+    run(async {
+        let (party, weights) = (Arc::new(Barrier::new(20)), || Ok(ramp(0, 2 << 20)));
+        let router = router().route(GATHER, move |waits, _| async move {
+            if waits {
+                party.wait().await;
+            }
+            weights()
+        });
+        let endpoint = settings("tcp").bind("127.0.0.1:0").await.unwrap();
+        tokio::spawn(router.serve(&endpoint));
+        let client = settings("tcp").dial(endpoint.address()).await.unwrap().client();
+        let _unread = launch((0..12).map(|_| client.call(MAKE, &(3 << 20))));
+        client.call(GATHER, &false).await.unwrap();
+        try_join_all((0..20).map(|_| client.call(GATHER, &true).map_ok(drop))).await.unwrap();
+    });
+}
+
+#[test]
+fn a_service_is_not_ready_while_the_most_calls_are_in_flight() {
+    with_servers(async |client, _| {
+        let mut calls = launch((0..MAX_CALLS).map(|_| client.call(HANG, &ramp(0, 1))));
+        let mut ready = client.service(ADD).ready_oneshot();
+        assert!(futures::poll!(&mut ready).is_pending());
+        calls.pop();
+        assert_eq!(ready.await.unwrap().oneshot((1, 2)).await, Ok(3));
+    });
+}
