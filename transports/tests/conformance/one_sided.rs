@@ -78,7 +78,7 @@ async fn beside_actors<T>([a, b]: [&End; 2], work: impl Future<Output = T>) -> T
 fn scattered_writes_and_reads_stripe_and_touch_nothing_else() {
     Wires::BOTH.test(async |a, b, _| {
         for make in [Buffer::new, Buffer::posing_as_device] {
-            let (local, target, expected) = (make(1), make(2), payload(2, BYTES));
+            let (local, target, mut expected) = (make(1), make(2), payload(2, BYTES));
             let exposure = target.expose(1001, BYTES - 2000, true);
             // More than a send queue holds, and one that is cut up.
             let mut spans: Vec<_> =
