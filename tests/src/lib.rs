@@ -3,6 +3,7 @@
 #[cfg(doctest)]
 mod book;
 pub mod driver;
+pub mod files;
 pub mod held;
 pub mod hosts;
 pub mod model;

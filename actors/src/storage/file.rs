@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock, Weak};
 
 use fanfold_core::{Error, Result};
+use fanfold_gpu::{Device, cufile};
 use parking_lot::Mutex;
 use serde::Serialize;
 
@@ -71,6 +72,7 @@ pub struct OpenFile {
     direct: Option<File>,
     /// Why io_uring is not used. A file system may accept `O_DIRECT` and then refuse a transfer.
     not_uring: OnceLock<String>,
+    registration: OnceLock<Option<cufile::Handle>>,
     not_cufile: OnceLock<String>,
     /// The writes that were dropped while pieces of theirs were under way.
     strays: Mutex<Vec<Weak<()>>>,
@@ -118,6 +120,7 @@ impl OpenFile {
             cached: Cached::new(file),
             direct: direct.ok(),
             not_uring: not_uring.map_or_else(OnceLock::new, OnceLock::from),
+            registration: OnceLock::new(),
             not_cufile: OnceLock::new(),
             strays: Mutex::default(),
         };
@@ -165,9 +168,46 @@ impl OpenFile {
         }
     }
 
+    /// The route to and from the memory of `device`. This blocks.
+    pub fn device_choice(&self, device: &'static Device) -> Result<Choice> {
+        if self.cufile(device)?.is_some() {
+            let reason = "the file is registered, and the compatibility mode is off".into();
+            return Ok(Choice { route: Route::CuFile, reason });
+        }
+        let mut choice = self.choice();
+        if let Some(reason) = self.not_cufile.get() {
+            choice.reason = format!("{}; not cuFile: {reason}", choice.reason);
+        }
+        Ok(choice)
+    }
+
     /// The descriptor for io_uring, if that is the route.
     pub(super) fn direct(&self) -> Option<&File> {
         self.direct.as_ref().filter(|_| self.not_uring.get().is_none())
+    }
+
+    /// Whether [`Self::cufile`] is worth a call.
+    pub(super) fn may_use_cufile(&self) -> bool {
+        match self.access.route {
+            None => self.not_cufile.get().is_none(),
+            Some(route) => route == Route::CuFile,
+        }
+    }
+
+    /// The file as cuFile knows it, if that is the route. The first call blocks.
+    pub(super) fn cufile(&self, device: &'static Device) -> Result<Option<&cufile::Handle>> {
+        if !self.may_use_cufile() {
+            return Ok(None);
+        }
+        let handle = self.registration.get_or_init(|| {
+            let direct = self.direct.as_ref().ok_or_else(|| "it needs O_DIRECT".to_owned());
+            let registered = direct.and_then(|direct| cufile::Handle::register(direct, device));
+            registered.map_err(|reason| self.not_cufile.set(reason)).ok()
+        });
+        match self.not_cufile.get() {
+            Some(reason) => self.refuse(Route::CuFile, reason).map(|()| None),
+            None => Ok(handle.as_ref()),
+        }
     }
 
     /// Gives up `route` for this file, which is an error if it was asked for.

@@ -7,13 +7,14 @@ use rustix::mm::Advice;
 use tokio_uring::buf::{IoBuf, IoBufMut};
 
 use super::CHUNK_BYTES;
+use crate::gpu::PinnedChunk;
 
 /// Bytes, and whatever keeps them alive and out of everybody else's hands.
 pub(super) struct Held {
     start: *mut u8,
     len: usize,
     writable: bool,
-    _owner: Box<dyn Any + Send>,
+    owner: Box<dyn Any + Send>,
 }
 
 // SAFETY: it stands for a `&mut [u8]` or a `&[u8]`, and its owner is `Send`.
@@ -28,14 +29,25 @@ impl Held {
             // SAFETY: the range is inside the vector, and this advice changes no byte.
             let _ = unsafe { rustix::mm::madvise(start.cast(), len, Advice::LinuxHugepage) };
         }
-        Self { start, len, writable: true, _owner: Box::new(bytes) }
+        Self { start, len, writable: true, owner: Box::new(bytes) }
     }
 
     /// # Safety
     /// The bytes must be inside what `loan` is of. Until this is dropped, nothing else may write them
     /// through the borrow that made the loan, or touch them at all if they are `writable`.
     pub unsafe fn lent(start: *mut u8, len: usize, writable: bool, loan: Loan) -> Self {
-        Self { start, len, writable, _owner: Box::new(loan) }
+        Self { start, len, writable, owner: Box::new(loan) }
+    }
+
+    /// The bytes of a pinned chunk that nothing is using.
+    pub fn pinned(mut chunk: PinnedChunk) -> Self {
+        let bytes = chunk.bytes_mut().expect("a chunk is idle before and after its copies");
+        Self { start: bytes.as_mut_ptr(), len: bytes.len(), writable: true, owner: Box::new(chunk) }
+    }
+
+    /// Undoes [`Self::pinned`].
+    pub fn into_pinned(self) -> PinnedChunk {
+        *self.owner.downcast().expect("only a pinned chunk is taken back")
     }
 
     pub fn bytes(&self) -> &[u8] {

@@ -6,6 +6,8 @@
 //! the page cache is read there directly.
 
 mod cache;
+mod cut;
+mod device;
 mod disk;
 mod file;
 mod held;

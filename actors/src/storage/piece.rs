@@ -7,7 +7,7 @@ use fanfold_core::Result;
 use super::held::Held;
 use super::staging::Chunk;
 use super::thread::on_helper;
-use super::{BLOCK_BYTES, OpenFile, Route, Runs, disk};
+use super::{OpenFile, Route, Runs, disk};
 
 /// At most one chunk's worth of a transfer.
 #[derive(Clone)]
@@ -35,48 +35,23 @@ impl Piece {
             && (self.file.access.route == Some(Route::Uring) || !self.prefers_cache())
     }
 
-    /// Whether a call for each run costs less than copying the gaps.
-    pub fn is_read_by_run(&self) -> bool {
-        !(1..BLOCK_BYTES as u64).contains(&self.runs.gap())
-    }
-
-    /// Reads it by calling `read` with each run's place in `into` and in the file.
-    pub fn by_run<E>(
-        &self,
-        into: &mut [u8],
-        read: impl Fn(&mut [u8], u64) -> Result<(), E>,
-    ) -> Result<(), E> {
-        let mut at = 0;
-        self.runs.each(0).try_for_each(|run| {
-            at += run.len();
-            read(&mut into[at - run.len()..at], run.start as u64)
-        })
-    }
-
     /// Reads its extent into `chunk`.
     pub async fn stage(&self, chunk: Chunk, direct: bool) -> Result<Chunk> {
         chunk.with(async |held| disk::read(&self.file, self.runs.extent(), held, direct).await).await
     }
 
-    /// Copies it out of the chunk that it was staged in.
-    pub fn deliver(&self, mut chunk: Chunk, into: &mut [u8]) {
-        self.runs.gather(chunk.held().bytes(), disk::origin(&self.runs.extent()), into);
-    }
-
-    /// Reads it into part of a host buffer, with no staging where the route allows.
+    /// Reads it into part of a host buffer. Direct reads are staged even if it is aligned: the disk fills
+    /// a huge page faster than 512 small ones, and helpers then share the cost of the buffer's page faults.
     pub async fn read_lent(self, mut lent: Held) -> Result<()> {
         let (direct, extent) = (self.reads_direct(), self.runs.extent());
-        if !direct && self.is_read_by_run() {
+        if !direct && self.runs.is_read_by_run() {
             let read =
-                move || self.by_run(lent.bytes_mut(), |into, at| disk::read_plain(&self.file, into, at));
+                move || self.runs.by_run(lent.bytes_mut(), |into, at| disk::read_plain(&self.file, into, at));
             return on_helper(read).await;
         }
-        if self.runs.gap() == 0 && disk::is_aligned(lent.bytes(), extent.start) {
-            return disk::read(&self.file, extent, lent, direct).await.map(drop);
-        }
-        let chunk = self.stage(Chunk::take(self.extent_bytes()).await, direct).await?;
+        let mut chunk = self.stage(Chunk::take(self.extent_bytes()).await, direct).await?;
         on_helper(move || {
-            self.deliver(chunk, lent.bytes_mut());
+            self.runs.gather(chunk.held().bytes(), disk::origin(&extent), lent.bytes_mut());
             Ok(())
         })
         .await

@@ -5,7 +5,10 @@ use std::ops::Range;
 use fanfold_core::Result;
 use fanfold_core::memory::{Borrowed, BorrowedMut, Buffers, Side};
 
+use super::CHUNK_BYTES;
+use super::device::copy;
 use super::held::Held;
+use crate::gpu::DeviceRegion;
 
 /// A slice, part of a host buffer or part of a device buffer.
 ///
@@ -15,11 +18,7 @@ pub struct Place<'a>(Memory<'a>);
 
 enum Memory<'a> {
     Host(Buffers<'a>),
-}
-
-/// Memory that a piece can take to the actor.
-pub(super) enum Lent {
-    Host(Held),
+    Device(DeviceRegion),
 }
 
 impl<'a> From<Borrowed<'a>> for Place<'a> {
@@ -34,24 +33,69 @@ impl<'a> From<BorrowedMut<'a>> for Place<'a> {
     }
 }
 
+impl From<DeviceRegion> for Place<'_> {
+    fn from(region: DeviceRegion) -> Self {
+        Self(Memory::Device(region))
+    }
+}
+
 impl Place<'_> {
     /// Its size.
     pub fn len_bytes(&self) -> usize {
         match &self.0 {
             Memory::Host(buffers) => buffers.len(Side::Input),
+            Memory::Device(region) => region.len_bytes(),
         }
     }
 
-    /// Overwrites the bytes from `at` with `bytes`.
-    pub async fn put(&mut self, at: usize, bytes: &[u8]) -> Result<()> {
-        self.host_mut(at..at + bytes.len()).copy_from_slice(bytes);
+    /// Overwrites `part` with `runs`, which together are as long.
+    pub async fn put<'r>(&mut self, part: Range<usize>, runs: impl Iterator<Item = &'r [u8]>) -> Result<()> {
+        let mut runs = runs.peekable();
+        let mut fill = |mut into: &mut [u8]| {
+            while !into.is_empty() {
+                let run = runs.peek_mut().expect("the runs are as long as the part");
+                let len = run.len().min(into.len());
+                into[..len].copy_from_slice(&run[..len]);
+                (into, *run) = (&mut into[len..], &run[len..]);
+                runs.next_if(|run| run.is_empty());
+            }
+        };
+        let Memory::Device(region) = &self.0 else {
+            fill(self.host_mut(part));
+            return Ok(());
+        };
+        ready(region).await?;
+        for at in part.clone().step_by(CHUNK_BYTES) {
+            let (mut chunk, len) =
+                (Held::pinned(region.gpu().pinned(CHUNK_BYTES)?), CHUNK_BYTES.min(part.end - at));
+            fill(&mut chunk.bytes_mut()[..len]);
+            copy(region, vec![(chunk.into_pinned().region(0..len)?, region.part(at..at + len)?)]).await?;
+        }
         Ok(())
     }
 
     /// Copies `part` of it to the end of `bytes`.
     pub async fn append_to(&mut self, part: Range<usize>, bytes: &mut Vec<u8>) -> Result<()> {
-        bytes.extend_from_slice(self.host(part));
+        let Memory::Device(region) = &self.0 else {
+            bytes.extend_from_slice(self.host(part));
+            return Ok(());
+        };
+        ready(region).await?;
+        for at in part.clone().step_by(CHUNK_BYTES) {
+            let (chunk, len) = (region.gpu().pinned(CHUNK_BYTES)?, CHUNK_BYTES.min(part.end - at));
+            copy(region, vec![(region.part(at..at + len)?, chunk.region(0..len)?)]).await?;
+            bytes.extend_from_slice(&Held::pinned(chunk).bytes()[..len]);
+        }
         Ok(())
+    }
+
+    pub(super) fn region(&self) -> Option<&DeviceRegion> {
+        if let Memory::Device(region) = &self.0 { Some(region) } else { None }
+    }
+
+    /// The ordinal of the GPU that it is on.
+    pub(super) fn gpu(&self) -> Option<usize> {
+        self.region().map(|region| region.gpu().device().ordinal())
     }
 
     /// Whether it can only be touched inside its call's `poll`.
@@ -59,14 +103,14 @@ impl Place<'_> {
         matches!(&self.0, Memory::Host(buffers) if buffers.heap_offset(Side::Input).is_none())
     }
 
-    /// Lends `part`, unless this is a slice. The transfer must not touch or lend those bytes again.
-    pub(super) fn lend(&mut self, part: Range<usize>) -> Result<Option<Lent>> {
-        let Memory::Host(buffers) = &mut self.0;
+    /// Lends `part` of a host buffer. The transfer must not touch or lend those bytes again.
+    pub(super) fn lend(&mut self, part: Range<usize>) -> Option<Held> {
+        let Memory::Host(buffers) = &mut self.0 else { return None };
         let writable = buffers.is_in_place();
         let loan = buffers.lend(if writable { Side::Output } else { Side::Input }, writable);
         let start = buffers.views().0.part(part.start, part.len()).as_ptr().cast_mut();
         // SAFETY: the part is inside the buffer, and goes to this one piece.
-        Ok(loan.map(|loan| Lent::Host(unsafe { Held::lent(start, part.len(), writable, loan) })))
+        loan.map(|loan| unsafe { Held::lent(start, part.len(), writable, loan) })
     }
 
     /// Panics if it is on a device.
@@ -83,7 +127,12 @@ impl Place<'_> {
     }
 
     fn buffers(&mut self) -> (fanfold_core::View<'_>, fanfold_core::ViewMut<'_>) {
-        let Memory::Host(buffers) = &mut self.0;
+        let Memory::Host(buffers) = &mut self.0 else { unreachable!("device memory is always lent") };
         buffers.views()
     }
+}
+
+/// Waits for the caller's own kernels on `region`.
+pub(super) async fn ready(region: &DeviceRegion) -> Result<()> {
+    region.ready()?.await
 }

@@ -71,14 +71,15 @@ impl Runs {
 
     /// Where `memory` comes from, as offsets from the position `origin` in the file.
     pub fn in_file(self, mut memory: Range<usize>, origin: u64) -> impl Iterator<Item = Range<usize>> {
+        let (mut start, mut rest) = (self.position(memory.start), self.rest_of_run(memory.start));
         std::iter::from_fn(move || {
             if memory.is_empty() {
                 return None;
             }
-            let (start, len) =
-                (self.position(memory.start), self.rest_of_run(memory.start).min(memory.len()));
-            memory.start += len;
-            Some((start - origin) as usize..(start - origin) as usize + len)
+            let run = (start - origin) as usize..(start - origin) as usize + rest.min(memory.len());
+            memory.start += run.len();
+            (start, rest) = (start + rest as u64 + self.gap(), self.len);
+            Some(run)
         })
     }
 
@@ -99,8 +100,30 @@ impl Runs {
         }
     }
 
+    /// Moves the runs up to the first, in `bytes`, which holds the file from `origin` on.
+    pub(super) fn close_gaps(self, bytes: &mut [u8], origin: u64) {
+        let places = ((self.offset - origin) as usize..).step_by(self.len);
+        self.each(origin).zip(places).for_each(|(run, to)| bytes.copy_within(run, to));
+    }
+
+    /// Whether a call for each run costs less than copying the gaps.
+    pub(super) fn is_read_by_run(&self) -> bool {
+        !(1..BLOCK_BYTES as u64).contains(&self.gap())
+    }
+
+    /// Reads them by calling `read` with each run's place in `into` and in the file.
+    pub(super) fn by_run<E>(
+        self,
+        into: &mut [u8],
+        read: impl Fn(&mut [u8], u64) -> Result<(), E>,
+    ) -> Result<(), E> {
+        self.each(0)
+            .zip(into.chunks_exact_mut(self.len))
+            .try_for_each(|(run, into)| read(into, run.start as u64))
+    }
+
     /// Every run, as offsets from `origin`.
-    pub(super) fn each(self, origin: u64) -> impl Iterator<Item = Range<usize>> {
+    fn each(self, origin: u64) -> impl Iterator<Item = Range<usize>> {
         let starts =
             (0..self.count as u64).map(move |run| (self.offset + run * self.stride - origin) as usize);
         starts.map(move |start| start..start + self.len)

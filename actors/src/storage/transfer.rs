@@ -1,7 +1,6 @@
 //! A call's side of a transfer: it cuts pieces, keeps a window of them with the actor, and does the
 //! copies that touch a slice.
 
-use std::ops::Range;
 use std::sync::Arc;
 use std::task::Poll;
 use std::time::Duration;
@@ -11,11 +10,13 @@ use futures::future::BoxFuture;
 use futures::stream::FuturesUnordered;
 use futures::{FutureExt, StreamExt};
 
-use super::piece::Piece;
-use super::place::Lent;
+use super::cut::{Cut, Cutter, Part};
+use super::device::LentRegion;
+use super::held::Held;
+use super::place::ready;
 use super::staging::{CHUNKS, Chunk, Parked};
 use super::thread::{Reply, run};
-use super::{BLOCK_BYTES, CHUNK_BYTES, OpenFile, Place, Route, Runs, SMALL_BYTES};
+use super::{BLOCK_BYTES, CHUNK_BYTES, OpenFile, Place, Route, Runs, device, disk};
 
 /// Some bytes of a file, and the memory of as many bytes that they go to or come from.
 pub struct Span<'a> {
@@ -39,14 +40,13 @@ pub async fn write(mut spans: Vec<Span<'_>>) -> Result<()> {
     Transfer::new(&mut spans, true).run().await
 }
 
-/// A piece, and where it lies in which span's memory.
-struct Sent {
-    piece: Piece,
-    span: usize,
-    memory: Range<usize>,
+/// Memory that a piece takes to the actor.
+enum Lent {
+    Host(Held),
+    Device(Vec<LentRegion>),
 }
 
-type Landing = (Sent, Result<Option<Parked>>);
+type Landing = (Cut, Result<Option<Parked>>);
 
 struct Transfer<'t, 'a> {
     spans: &'t mut [Span<'a>],
@@ -67,6 +67,13 @@ impl<'t, 'a> Transfer<'t, 'a> {
         for span in &*self.spans {
             span.check(self.writing.is_some()).map_err(|cause| span.blame(cause))?;
         }
+        for of_one_file in self.spans.chunk_by_mut(|one, next| Arc::ptr_eq(one.file, next.file)) {
+            of_one_file.sort_unstable_by_key(|span| span.runs);
+            of_one_file[0].file.settle().await?;
+        }
+        for region in self.spans.iter().filter_map(|span| span.place.region()) {
+            ready(region).await?;
+        }
         let mut outcome = self.send_all().await;
         // Even after a failure, so that nothing is touched once the call has resolved.
         while self.in_flight() > 0 {
@@ -76,111 +83,137 @@ impl<'t, 'a> Transfer<'t, 'a> {
     }
 
     async fn send_all(&mut self) -> Result<()> {
-        for span in 0..self.spans.len() {
-            let Span { file, runs, .. } = self.spans[span];
-            file.settle().await?;
-            let (mut at, len) = (0, runs.len_bytes());
-            while at < len {
-                if self.in_flight() == CHUNKS {
-                    self.land().await?;
-                }
-                let piece =
-                    Piece { file: Arc::clone(file), runs: runs.piece(at), is_small: len <= SMALL_BYTES };
-                let sent = Sent { memory: at..at + piece.runs.len_bytes(), piece, span };
-                at = sent.memory.end;
-                match self.writing.clone() {
-                    Some(writing) => self.send_write(sent, writing).await?,
-                    None => self.send_read(sent)?,
-                }
-                self.pace().await;
+        let mut cutter = Cutter::default();
+        while let Some(cut) = cutter.next(self.spans, self.writing.is_some()) {
+            if self.in_flight() == CHUNKS {
+                self.land().await?;
             }
+            match self.writing.clone() {
+                Some(writing) => self.send_write(cut, writing).await?,
+                None if self.read_from_cache(&cut) => {}
+                None => self.send_read(cut)?,
+            }
+            self.pace().await;
         }
         Ok(())
     }
 
-    fn send_read(&mut self, sent: Sent) -> Result<()> {
-        let (place, piece) = (&mut self.spans[sent.span].place, &sent.piece);
+    /// Returns whether the page cache had all of the piece, and this thread was the one to copy it.
+    fn read_from_cache(&mut self, Cut { piece, parts }: &Cut) -> bool {
+        let place = &self.spans[parts[0].span].place;
         // Helpers fill a large buffer side by side, which one thread could not match.
-        let suits_poll = place.is_slice() || piece.is_small;
-        if suits_poll
+        let suits_poll = place.is_slice() || place.region().is_none() && (piece.is_small || parts.len() > 1);
+        let read = |into: &mut [u8], at| piece.file.cached.try_read(into, at).then_some(()).ok_or(());
+        suits_poll
             && piece.file.access.route != Some(Route::Uring)
-            && piece.is_read_by_run()
+            && parts.iter().all(|part| part.runs.is_read_by_run())
             && piece.prefers_cache()
-        {
-            // A system call costs about as much as copying a block.
-            self.copied_bytes += sent.memory.len().max(BLOCK_BYTES);
-            let read = |into: &mut [u8], at| piece.file.cached.try_read(into, at).then_some(()).ok_or(());
-            if piece.by_run(place.host_mut(sent.memory.clone()), read).is_ok() {
-                return Ok(());
-            }
-        }
-        let (lent, piece) = (place.lend(sent.memory.clone())?, piece.clone());
+            && parts.iter().all(|Part { span, runs, memory }| {
+                // A system call costs about as much as copying a block.
+                self.copied_bytes += memory.len().max(BLOCK_BYTES);
+                runs.by_run(self.spans[*span].place.host_mut(memory.clone()), read).is_ok()
+            })
+    }
+
+    fn send_read(&mut self, cut: Cut) -> Result<()> {
+        let (lent, piece) = (self.lend(&cut)?, cut.piece.clone());
         let reply = run(async move || match lent {
             Some(Lent::Host(lent)) => piece.read_lent(lent).await.map(|()| None),
+            Some(Lent::Device(parts)) => device::read(piece, parts).await.map(|()| None),
             None => {
                 let chunk = Chunk::take(piece.extent_bytes()).await;
                 piece.stage(chunk, piece.reads_direct()).await.map(|chunk| Some(chunk.park()))
             }
         });
-        self.expect(sent, reply);
+        self.expect(cut, reply);
         Ok(())
     }
 
-    async fn send_write(&mut self, sent: Sent, writing: Arc<()>) -> Result<()> {
-        let (place, piece, len) = (&mut self.spans[sent.span].place, sent.piece.clone(), sent.memory.len());
-        let source = match place.lend(sent.memory.clone())? {
+    async fn send_write(&mut self, cut: Cut, writing: Arc<()>) -> Result<()> {
+        let piece = cut.piece.clone();
+        let source = match self.lend(&cut)? {
             Some(lent) => Ok(lent),
-            None => {
-                let chunk = match Chunk::try_take(len) {
-                    None => run(async move || Ok(Chunk::take(len).await.park())).await?.claim(),
-                    chunk => chunk,
-                };
-                let mut chunk = chunk.unwrap_or_else(|| Chunk::private(len));
-                chunk.held().bytes_mut()[..len].copy_from_slice(place.host(sent.memory.clone()));
-                self.copied_bytes += len;
-                Err(chunk)
-            }
+            None => Err(self.copy_to_chunk(&cut).await?),
         };
         let reply = run(async move || {
             let outcome = match source {
                 Ok(Lent::Host(lent)) => piece.write_lent(lent).await,
+                Ok(Lent::Device(parts)) => device::write(piece, parts).await,
                 Err(chunk) => piece.write_staged(chunk).await,
             };
             drop(writing);
             outcome.map(|()| None)
         });
-        self.expect(sent, reply);
+        self.expect(cut, reply);
         Ok(())
     }
 
-    fn expect(&mut self, sent: Sent, reply: Reply<Option<Parked>>) {
-        self.window.get_or_insert_default().push(reply.map(|outcome| (sent, outcome)).boxed());
+    /// The piece's memory, unless the call must copy it.
+    fn lend(&mut self, cut: &Cut) -> Result<Option<Lent>> {
+        let on_device = |part: &Part| {
+            let region = self.spans[part.span].place.region()?.part(part.memory.clone());
+            Some(region.map(|region| LentRegion::new(region, part.runs)))
+        };
+        match (cut.parts.iter().map(on_device).collect::<Option<Result<_>>>(), &cut.parts[..]) {
+            (Some(parts), _) => parts.map(Lent::Device).map(Some),
+            (None, [only]) => Ok(self.spans[only.span].place.lend(only.memory.clone()).map(Lent::Host)),
+            (None, _) => Ok(None),
+        }
+    }
+
+    async fn copy_to_chunk(&mut self, cut: &Cut) -> Result<Chunk> {
+        let len = cut.piece.runs.len_bytes();
+        let chunk = match Chunk::try_take(len) {
+            None => run(async move || Ok(Chunk::take(len).await.park())).await?.claim(),
+            chunk => chunk,
+        };
+        let (mut chunk, mut at) = (chunk.unwrap_or_else(|| Chunk::private(len)), 0);
+        for Part { span, memory, .. } in &cut.parts {
+            let bytes = self.spans[*span].place.host(memory.clone());
+            chunk.held().bytes_mut()[at..][..bytes.len()].copy_from_slice(bytes);
+            at += bytes.len();
+        }
+        self.copied_bytes += len;
+        Ok(chunk)
+    }
+
+    fn expect(&mut self, cut: Cut, reply: Reply<Option<Parked>>) {
+        self.window.get_or_insert_default().push(reply.map(|outcome| (cut, outcome)).boxed());
     }
 
     fn in_flight(&self) -> usize {
         self.window.as_ref().map_or(0, FuturesUnordered::len)
     }
 
-    /// Waits for one piece, and copies it to its slice if it has one.
+    /// Waits for one piece, and copies it out if it was staged.
     async fn land(&mut self) -> Result<()> {
         self.pace().await;
-        let Some((sent, outcome)) = self.window.get_or_insert_default().next().await else { return Ok(()) };
-        let span = &mut self.spans[sent.span];
-        let Some(parked) = outcome.map_err(|cause| span.blame(cause))? else { return Ok(()) };
-        let chunk = match parked.claim() {
+        let Some((cut, outcome)) = self.window.get_or_insert_default().next().await else { return Ok(()) };
+        let Some(parked) = outcome.map_err(|cause| self.blame(&cut, cause))? else { return Ok(()) };
+        let mut chunk = match parked.claim() {
             Some(chunk) => chunk,
             // A chunk of its own cannot be taken again, so a call that is seldom polled still advances.
             None => {
-                let piece = sent.piece.clone();
+                let piece = cut.piece.clone();
                 let again = async move || {
                     piece.stage(Chunk::private(piece.extent_bytes()), piece.reads_direct()).await
                 };
-                run(again).await.map_err(|cause| span.blame(cause))?
+                run(again).await.map_err(|cause| self.blame(&cut, cause))?
             }
         };
-        self.copied_bytes += sent.memory.len();
-        sent.piece.deliver(chunk, span.place.host_mut(sent.memory));
+        let origin = disk::origin(&cut.piece.runs.extent());
+        for Part { span, runs, memory } in cut.parts {
+            self.copied_bytes += memory.len();
+            runs.gather(chunk.held().bytes(), origin, self.spans[span].place.host_mut(memory));
+        }
         Ok(())
+    }
+
+    /// Names the piece's first tensor that the file is too short for, or else its first.
+    fn blame(&self, cut: &Cut, cause: Error) -> Error {
+        let len = cut.piece.file.len_bytes().unwrap_or(u64::MAX);
+        let part = cut.parts.iter().find(|part| part.runs.extent().end > len).unwrap_or(&cut.parts[0]);
+        self.spans[part.span].blame(cause)
     }
 
     /// Lets the executor's other tasks run after each chunk's worth of copying.

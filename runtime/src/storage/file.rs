@@ -8,7 +8,7 @@ use fanfold_actors::storage::{self, Access, OpenFile, Place, Runs, Span, blockin
 use fanfold_core::{Element, Result};
 
 use super::{Choice, Route, Transfer, add, source, target};
-use crate::{Data, DataMut};
+use crate::{Data, DataMut, Gpu};
 
 /// An open regular file. Clones share it, and any number of calls on it may be under way.
 ///
@@ -113,6 +113,12 @@ impl File {
     /// Its route to and from host memory.
     pub fn choice(&self) -> Choice {
         self.0.choice()
+    }
+
+    /// Its route to and from the memory of `gpu`.
+    pub fn device_choice(&self, gpu: &Gpu) -> Transfer<'static, Choice> {
+        let (file, device) = (Arc::clone(&self.0), gpu.actor().device());
+        Transfer::new("device_choice", 0, async move { blocking(move || file.device_choice(device)).await })
     }
 
     fn span<'a>(&'a self, place: Place<'a>, offset: u64) -> Span<'a> {

@@ -8,8 +8,8 @@ use std::os::unix::fs::FileExt;
 use fanfold_actors::storage::OpenFile;
 use fanfold_core::Result;
 use safetensors::tensor::TensorInfo;
-use serde::Deserialize;
-use serde_json::{Map, Value, json};
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
 
 use super::Tensor;
 use super::tensor::tensor_error;
@@ -75,17 +75,21 @@ impl Header {
 
     /// The header of a file that holds `tensors` end to end.
     pub fn encode<'t>(metadata: &Metadata, tensors: impl Iterator<Item = &'t Tensor>) -> Vec<u8> {
-        let (mut entries, mut end) = (Map::new(), 0);
-        if !metadata.is_empty() {
-            entries.insert(METADATA_KEY.into(), json!(metadata));
+        #[derive(Serialize)]
+        struct Entries<'t> {
+            #[serde(rename = "__metadata__", skip_serializing_if = "Metadata::is_empty")]
+            metadata: Metadata,
+            #[serde(flatten)]
+            tensors: BTreeMap<&'t str, TensorInfo>,
         }
-        for tensor in tensors {
+        let mut end = 0;
+        let entry = |tensor: &'t Tensor| {
             let data_offsets = (end, end + tensor.len_bytes());
-            let info = TensorInfo { dtype: tensor.dtype(), shape: tensor.shape().into(), data_offsets };
-            entries.insert(tensor.name().into(), json!(info));
             end = data_offsets.1;
-        }
-        let mut text = Value::Object(entries).to_string().into_bytes();
+            (tensor.name(), TensorInfo { dtype: tensor.dtype(), shape: tensor.shape().into(), data_offsets })
+        };
+        let entries = Entries { metadata: metadata.clone(), tensors: tensors.map(entry).collect() };
+        let mut text = serde_json::to_vec(&entries).expect("every key is text");
         text.resize((LENGTH_BYTES + text.len()).next_multiple_of(DATA_ALIGNMENT) - LENGTH_BYTES, b' ');
         [&(text.len() as u64).to_le_bytes(), &text[..]].concat()
     }

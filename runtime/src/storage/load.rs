@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::hash::BuildHasher;
 
-use fanfold_actors::storage::{Place, Runs, file_error};
+use fanfold_actors::storage::{self, Place, Runs, Span, file_error};
 use fanfold_core::{DataType, Element, Result};
 use rustc_hash::FxBuildHasher;
 
@@ -55,7 +55,15 @@ impl<'a> Load<'a> {
 
     /// Loads them in this process, in the order that suits the disk.
     pub fn read(self) -> Transfer<'a> {
-        Transfer::new("load", self.len_bytes(), self.run(Team::alone()))
+        Transfer::new("load", self.len_bytes(), async move {
+            let (checkpoint, mut wanted) = (self.checkpoint, self.wanted?);
+            wanted.sort_by_key(|&((position, _), _)| checkpoint.stored[position].file);
+            let span = |((position, runs), place): ((usize, _), _)| {
+                let Stored { tensor, file, .. } = &checkpoint.stored[position];
+                Span { file: &checkpoint.files()[*file].0, runs, place, tensor: Some(tensor.name()) }
+            };
+            storage::read(wanted.into_iter().map(span).collect()).await
+        })
     }
 
     /// Loads them as a collective, in which each byte is read from disk by one rank and sent to those
@@ -76,7 +84,7 @@ impl<'a> Load<'a> {
         let own = self.wanted.map(|wanted| {
             let selections: Vec<_>;
             (selections, places) = wanted.into_iter().unzip();
-            (team.peers().map(|_| digest(checkpoint)), selections)
+            (digest(checkpoint), selections)
         });
         let all = team.agree(own).await?;
         if let Some(rank) = all.iter().position(|(digest, _)| *digest != all[0].0) {

@@ -29,6 +29,7 @@ mod load;
 mod probe;
 mod save;
 mod slabs;
+mod target;
 mod tensor;
 mod together;
 
@@ -98,7 +99,7 @@ fn target<T: Element>(data: &mut (impl DataMut<T> + ?Sized)) -> Result<Place<'_>
 fn place<'a>(located: Located<impl Into<Place<'a>>>) -> Result<Place<'a>> {
     match located {
         Located::Host(bytes) => Ok(bytes.into()),
-        Located::Device(_) => Err(Error::Unsupported { problem: "files cannot reach device buffers".into() }),
+        Located::Device(region) => region.map(Place::from),
     }
 }
 

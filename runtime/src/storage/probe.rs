@@ -6,7 +6,7 @@ use fanfold_actors::storage::{blocking, file_error, uring_refusal};
 use serde::Serialize;
 
 use super::{Choice, File, Transfer};
-use crate::Gpu;
+use crate::{DeviceBuffer, Gpu};
 
 /// A whole chunk, since less would be written through the page cache.
 const TRIAL_BYTES: usize = 2 << 20;
@@ -24,8 +24,8 @@ pub struct Probe {
 }
 
 /// Finds the routes that files in `folder` take, by writing 2 MiB to a temporary file there.
-pub fn probe(folder: impl AsRef<Path>, _gpu: Option<&Gpu>) -> Transfer<'static, Probe> {
-    let folder = folder.as_ref().to_owned();
+pub fn probe(folder: impl AsRef<Path>, gpu: Option<&Gpu>) -> Transfer<'static, Probe> {
+    let (folder, gpu) = (folder.as_ref().to_owned(), gpu.cloned());
     let trial = move || {
         let scratch =
             tempfile::NamedTempFile::with_prefix_in(".fanfold-probe", &folder).map_err(|cause| {
@@ -33,8 +33,15 @@ pub fn probe(folder: impl AsRef<Path>, _gpu: Option<&Gpu>) -> Transfer<'static, 
             })?;
         let file = File::create(scratch.path()).wait()?;
         file.write_at(&vec![0u8; TRIAL_BYTES], 0).wait()?;
-
-        Ok(Probe { uring_refusal: uring_refusal(), host: file.choice(), device: None })
+        let on_device = |gpu| {
+            file.write_at(&DeviceBuffer::<u8>::zeroed(&gpu, TRIAL_BYTES)?, 0).wait()?;
+            file.device_choice(&gpu).wait()
+        };
+        Ok(Probe {
+            uring_refusal: uring_refusal(),
+            host: file.choice(),
+            device: gpu.map(on_device).transpose()?,
+        })
     };
     Transfer::new("probe", 0, async { blocking(trial).await })
 }

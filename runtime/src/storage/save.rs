@@ -6,17 +6,15 @@ use std::sync::Arc;
 use fanfold_actors::storage::{Access, OpenFile, Place, Runs, blocking, file_error};
 use fanfold_core::{DataType, Element, Error, Result};
 
-use super::draft::{Draft, Form, Target};
+use super::draft::Draft;
 use super::header::{METADATA_KEY, Metadata};
 use super::layout::{FileLayout, Holding, lay_out};
 use super::slabs::{Claimed, Work};
+use super::target::Target;
 use super::tensor::{dtype_of, tensor_error};
 use super::together::Team;
 use super::{Dtype, Shard, Tensor, Transfer, source};
 use crate::{Communicator, Data};
-
-/// What Hugging Face's tools have long split models at.
-const DEFAULT_FILE_BYTES: u64 = 5_000_000_000;
 
 /// Tensors to save as a safetensors checkpoint. A mistake in one is reported before any is written.
 ///
@@ -100,9 +98,12 @@ impl<'a> Save<'a> {
     /// Saves it from this process. What is written depends on `path`:
     ///
     /// - a folder, or a name that ends in `/`: `model.safetensors` in it, or if that would be too large,
-    ///   `model.safetensors.index.json` and its files
+    ///   `model.safetensors.index.json` and its files. A folder that has one of the two keeps that form.
     /// - a name that ends in `.safetensors.index.json`: that index, and its files beside it
     /// - any other name: one file
+    ///
+    /// It replaces that one file or index. The old index's files are removed only if Fanfold wrote them
+    /// and no other index in the folder names them.
     pub fn write(self, path: impl AsRef<Path>) -> Transfer<'a> {
         Transfer::new("save", self.len_bytes(), self.run(Team::alone(), path.as_ref().into()))
     }
@@ -127,10 +128,13 @@ impl<'a> Save<'a> {
         let holdings = team.agree(shards.map(|shards| Holding { shards, metadata: self.metadata })).await?;
 
         let (id, is_first, own_path) = (team.id, team.rank() == 0, path.clone());
-        let target = blocking(move || Target::new(&own_path, id)).await;
-        let limits =
-            team.agree(target.clone().and_then(|target| file_limit(&target, self.file_bytes))).await?;
-        let target = target?;
+        let find = move || {
+            let target = Target::new(&own_path, id)?;
+            Ok((target.file_limit(self.file_bytes)?, target))
+        };
+        let found = blocking(find).await;
+        let limits = team.agree(found.clone().map(|(limit, _)| limit)).await?;
+        let (_, target) = found?;
         let files = match lay_out(&path, holdings, limits[0]) {
             Ok(files) => Arc::new(files),
             Err(cause) => return team.finish(Err(cause)).await,
@@ -162,17 +166,6 @@ impl<'a> Given<'a> {
         let runs = tensor.select(&self.shard, self.element, place.len_bytes()).map_err(failed)?;
         places.push(place);
         Ok((tensor, runs))
-    }
-}
-
-fn file_limit(target: &Target, asked: Option<u64>) -> Result<u64> {
-    match (target.form, asked) {
-        (Form::File, None) => Ok(u64::MAX),
-        (Form::File, Some(_)) => Err(file_error(
-            &target.path,
-            "`file_bytes` needs a folder or an index: end a new folder's name with /",
-        )),
-        (_, asked) => Ok(asked.unwrap_or(DEFAULT_FILE_BYTES)),
     }
 }
 

@@ -34,11 +34,11 @@ pub(super) struct Claimed<'a> {
 }
 
 impl Claimed<'_> {
-    /// Whether each rank can go to the disk for its own claims, and no byte is moved twice.
+    /// Whether each rank can go to the disk for its own claims, in long runs, and no byte is moved twice.
     fn is_apart(&self) -> bool {
         let mut runs: Vec<_> = self.claims.iter().map(|claim| claim.runs).collect();
         runs.sort_unstable();
-        runs.iter().all(|runs| runs.gap() == 0)
+        runs.iter().all(|runs| runs.gap() == 0 && runs.len_bytes() >= SMALLEST_SLAB_BYTES)
             && runs.is_sorted_by(|one, next| one.extent().end <= next.extent().start)
     }
 
@@ -72,7 +72,12 @@ struct Portion {
 }
 
 impl Portion {
-    fn in_slab(&self) -> impl Iterator<Item = Range<usize>> + use<> {
+    fn in_slab<'s>(&self, slab: &'s [u8]) -> impl Iterator<Item = &'s [u8]> + use<'s> {
+        self.runs().map(|run| &slab[run])
+    }
+
+    /// Where it lies in the slab.
+    fn runs(&self) -> impl Iterator<Item = Range<usize>> + use<> {
         let at = self.at;
         self.claim.runs.in_file(self.memory.clone(), self.origin).map(move |run| at + run.start..at + run.end)
     }
@@ -175,18 +180,25 @@ impl<'t> Work<'t> {
         incoming: &mut Vec<u8>,
     ) -> Result<()> {
         let (rank, own) = (comm.rank(), &round[comm.rank()]);
-        let counts: Vec<_> = (0..round.len()).map(|to| own.len_for(to)).collect();
+        for portion in own.portions(rank) {
+            let put = self.place(portion.claim).put(portion.memory.clone(), portion.in_slab(slab)).await;
+            self.note(put);
+        }
+        let others = || (0..round.len()).filter(|&other| other != rank);
+        let counts: Vec<_> =
+            (0..round.len()).map(|to| if to == rank { 0 } else { own.len_for(to) }).collect();
         outgoing.clear();
         outgoing.reserve_exact(counts.iter().sum());
-        for portion in (0..round.len()).flat_map(|to| own.portions(to)) {
-            portion.in_slab().for_each(|run| outgoing.extend_from_slice(&slab[run]));
+        for portion in others().flat_map(|to| own.portions(to)) {
+            portion.in_slab(slab).for_each(|run| outgoing.extend_from_slice(run));
         }
-        incoming.resize(round.iter().map(|slab| slab.len_for(rank)).sum(), 0);
+        let expected: Vec<_> = others().flat_map(|from| round[from].portions(rank)).collect();
+        incoming.resize(expected.iter().map(|portion| portion.memory.len()).sum(), 0);
         comm.all_to_all_v(outgoing, &counts, incoming).await?;
         let mut rest = &incoming[..];
-        for Portion { claim, memory, .. } in portions(round, rank) {
+        for Portion { claim, memory, .. } in expected {
             let bytes = rest.split_off(..memory.len()).expect("there is room for every portion");
-            let put = self.place(claim).put(memory.start, bytes).await;
+            let put = self.place(claim).put(memory, std::iter::once(bytes)).await;
             self.note(put);
         }
         Ok(())
@@ -228,7 +240,9 @@ impl<'t> Work<'t> {
         let counts: Vec<_> = round.iter().map(|slab| slab.len_for(rank)).collect();
         outgoing.clear();
         outgoing.reserve_exact(counts.iter().sum());
-        for Portion { claim, memory, .. } in portions(round, rank) {
+        for Portion { claim, memory, .. } in
+            round.iter().flat_map(|slab| slab.portions(rank)).collect::<Vec<_>>()
+        {
             let appended = self.place(claim).append_to(memory, outgoing).await;
             self.note(appended);
         }
@@ -238,8 +252,7 @@ impl<'t> Work<'t> {
         comm.all_to_all_v(outgoing, &counts, incoming).await?;
         slab.resize(own.len, 0);
         let mut rest = &incoming[..];
-        for run in (0..round.len()).flat_map(|from| own.portions(from)).flat_map(|portion| portion.in_slab())
-        {
+        for run in (0..round.len()).flat_map(|from| own.portions(from)).flat_map(|portion| portion.runs()) {
             let bytes = rest.split_off(..run.len()).expect("the claims cover the slab");
             slab[run].copy_from_slice(bytes);
         }
@@ -255,10 +268,6 @@ impl<'t> Work<'t> {
             self.outcome = outcome;
         }
     }
-}
-
-fn portions(round: &[Slab<'_>], rank: usize) -> Vec<Portion> {
-    round.iter().flat_map(|slab| slab.portions(rank)).collect()
 }
 
 /// Cuts what is claimed of `tensors` into whole rounds of slabs.
