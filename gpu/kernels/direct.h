@@ -4,8 +4,8 @@
 // The other ranks' grids end at once, but for one block each that holds their stream back. So a grid
 // may be of any size, and no two need to be resident together.
 //
-// In a rank's own workspace, `started` and `finished` count its blocks. The first to start arrives and
-// posts the `verdict`, and the last to finish leaves. Rank 0's workspace also has the ranks' `offers`,
+// In a rank's counters, `started` and `finished` count its blocks. The first to start arrives and
+// posts the `verdict`, and the last to finish leaves. Rank 0's workspace has the ranks' `offers`,
 // the count of all `arrivals` ever, and that count as of the last call that is `done`.
 //
 // A rank that gives up must know that nobody will touch its memory, so it withdraws by setting its bit

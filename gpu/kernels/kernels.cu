@@ -2,6 +2,7 @@
 
 #include "direct.h"
 #include "exchange.h"
+#include "hold.h"
 
 // These mirror `BLOCK_THREADS` and `TEAM_THREADS` in kernel/.
 constexpr u32 BLOCK_THREADS = 256, TEAM_THREADS = 512;

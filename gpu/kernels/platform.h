@@ -42,8 +42,12 @@ INLINE u32 thread_index() { return __builtin_amdgcn_workitem_id_x(); }
 INLINE u32 thread_count() { return __builtin_amdgcn_workgroup_size_x(); }
 INLINE u32 block_index() { return __builtin_amdgcn_workgroup_id_x(); }
 INLINE u32 block_count() { return __builtin_amdgcn_grid_size_x() / thread_count(); }
-// The counter ticks at 100 MHz.
+// The counter runs at 25 MHz up to the MI200 series, and at 100 MHz since.
+#if defined(__gfx900__) || defined(__gfx906__) || defined(__gfx908__) || defined(__gfx90a__)
+INLINE u64 nanoseconds() { return 40 * __builtin_readsteadycounter(); }
+#else
 INLINE u64 nanoseconds() { return 10 * __builtin_readsteadycounter(); }
+#endif
 INLINE void relax() { __builtin_amdgcn_s_sleep(1); }
 INLINE u64 peek(const u64* word) { return __atomic_load_n(word, __ATOMIC_RELAXED); }
 INLINE void post(u64* word, u64 value) { __atomic_store_n(word, value, __ATOMIC_RELAXED); }

@@ -7,18 +7,28 @@
 #pragma once
 #include "platform.h"
 
-// Everything down to `Workspace` mirrors its namesake in kernel/team.rs.
+// Everything down to `Workspace` mirrors its namesake in kernel/team.rs or kernel/status.rs.
 constexpr u32 MAX_TEAM = 8, MAX_BLOCKS = 24, PACKET_TILE_BYTES = 4 << 10, STAGE_BYTES = 256 << 10;
-constexpr u64 WORKSPACE_BYTES = 4 << 20;
+constexpr u64 COUNTERS_BYTES = 1 << 10, WORKSPACE_BYTES = 4 << 20;
 enum Method : u32 { PACKETS, STAGED, DIRECT };
-enum Cause : u64 { NONE, TIMEOUT, ABANDONED, MISMATCH };
+enum Cause : u64 { NONE, TIMEOUT, ABANDONED, MISMATCH, STALLED_HOST };
 
-// In pinned host memory. The host writes the first two fields, and the first kernel to fail the rest.
+// In pinned host memory. The host writes the first two fields, and kernels the rest.
 struct Status {
-    u64 absent;    // The set of ranks that are not worth waiting for.
-    u64 released;  // How many `hold` kernels may end.
+    u64 absent;              // The set of ranks that are not worth waiting for.
+    u64 carried, delivered;  // Counts of chunks: see hold.h.
     u64 cause, peer, calls[2][2];
 };
+
+// What only a rank's own kernels use. It starts as zeros. Once `failures` is set, a kernel touches
+// nothing but this and its output, so a graph can outlive the rest.
+struct Counters {
+    u64 failures, rounds[MAX_BLOCKS];
+    // These are explained in direct.h.
+    alignas(128) u64 started, finished, complete_at;
+    alignas(128) u64 verdict;
+};
+static_assert(sizeof(Counters) <= COUNTERS_BYTES);
 
 // Every sender gives every receiver a piece. It comes from `input + receiver * input_stride`, and is
 // reduced into `output` or else copied to `output + sender * output_stride`.
@@ -33,8 +43,9 @@ struct Pass {
 
 struct Call {
     u64 description[2];
-    u64 timeout_ns;
+    i64 timeout_ns;
     Status* status;
+    Counters* counters;
     u32 rank, world, op;
     Method method;
     u32 tile_bytes;  // How much of a piece a block moves in a round.
@@ -49,10 +60,7 @@ constexpr u32 HEADER_PACKETS = 4, TILE_PACKETS = PACKET_TILE_BYTES / 4;
 // A rank's inboxes, by block, parity of the round and sender. It starts as zeros. If the team stages,
 // `STAGE_BYTES` for each block and parity follow at `WORKSPACE_BYTES`.
 struct Workspace {
-    u64 failures, rounds[MAX_BLOCKS];
-    // The rest of these are explained in direct.h.
-    alignas(128) u64 started, finished, complete_at;
-    alignas(128) u64 verdict;
+    // The first three are explained in direct.h.
     alignas(128) u64 arrivals;
     alignas(128) u64 done;
     alignas(128) char* offers[2][MAX_TEAM];
@@ -71,12 +79,12 @@ PER_BLOCK(Member, self)
 
 INLINE const Call& call() { return self().call; }
 INLINE Workspace& workspace(u32 rank) { return *(Workspace*)call().workspaces[rank]; }
-INLINE Workspace& own() { return workspace(call().rank); }
+INLINE Counters& own() { return *call().counters; }
 INLINE bool has_failed() { return peek(&self().failed) != 0; }
 
 INLINE void join(const Call& given) {
     if (thread_index() == 0) {
-        const Workspace* mine = (const Workspace*)given.workspaces[given.rank];
+        const Counters* mine = given.counters;
         self().block = given.method == DIRECT ? 0 : block_index();
         u64 rounds = peek(&mine->rounds[self().block]), failures = peek(&mine->failures);
         self().round = u32(rounds + 1), self().failed = failures;
@@ -99,6 +107,9 @@ OUTLINED void fail(Cause cause, u32 peer, u64 their_tags = 0, u64 their_count = 
     publish(SYSTEM, &status.cause, cause);
 }
 
+// The clock may be set back.
+INLINE bool has_lasted(u64 start, i64 timeout_ns) { return i64(nanoseconds() - start) > timeout_ns; }
+
 // Looking at the host's memory takes microseconds, so it is done about twice a millisecond.
 constexpr u32 PEEKS_BETWEEN_CHECKS = 1024;
 
@@ -115,7 +126,7 @@ OUTLINED u32 await_packet(const u64* packet, u32 flag, u32 peer) {
         if (peeks % PEEKS_BETWEEN_CHECKS != 0) continue;
         if (start == 0) start = nanoseconds();
         if (peek(&own().failures) != 0 || has(peek(&call().status->absent), peer)) cause = ABANDONED;
-        else if (nanoseconds() - start > call().timeout_ns) cause = TIMEOUT;
+        else if (has_lasted(start, call().timeout_ns)) cause = TIMEOUT;
         if (cause != NONE) acquire(SYSTEM, &call().status->absent);
     }
 }
@@ -151,19 +162,4 @@ OUTLINED void check_headers(bool ordered) {
         }
         if (ordered) acquire(SYSTEM, packets + mine);
     }
-}
-
-// Mirrors its namesake in kernel/team.rs.
-struct Hold {
-    Status* status;
-    u64 number, timeout_ns;
-};
-
-// Holds a stream back while the host carries a call.
-INLINE void hold_kernel(const Hold& hold) {
-    if (thread_index() != 0) return;
-    ROLLED for (u64 start = nanoseconds(); peek(&hold.status->released) < hold.number; relax()) {
-        if (nanoseconds() - start > hold.timeout_ns) return publish(SYSTEM, &hold.status->cause, TIMEOUT);
-    }
-    acquire(SYSTEM, &hold.status->released);
 }

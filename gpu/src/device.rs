@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 
 use crate::driver::{self, Backend, Driver, Handle, Status, returned};
 use crate::interop::Cudarc;
-use crate::kernel::{Kernel, team};
+use crate::kernel::{Kernel, waiting_room};
 
 /// A GPU. Once opened it stays open, since making a context and compiling the kernels are slow.
 ///
@@ -26,7 +26,7 @@ pub struct Device {
     context: Handle,
     /// By [`Kernel::index`].
     pub(crate) kernels: Vec<Handle>,
-    /// How many more thread blocks may wait for other ranks: see [`team::WaitingBlocks`].
+    /// How many more thread blocks may wait for other ranks: see [`WaitingBlocks`](crate::kernel::WaitingBlocks).
     pub(crate) waiting_room: AtomicU32,
     pub(crate) cudarc: Option<Cudarc>,
     /// The ordinals of the GPUs whose memory this one has been given access to.
@@ -80,7 +80,7 @@ impl Device {
                 driver,
                 context: driver.context(handle)?,
                 kernels: Vec::new(),
-                waiting_room: team::waiting_room(multiprocessors).into(),
+                waiting_room: waiting_room(multiprocessors).into(),
                 cudarc: None,
                 peers: Mutex::default(),
             })

@@ -45,7 +45,7 @@ impl Cudarc {
         self.spare_events.lock().push(event);
     }
 
-    fn event(&self, device: &'static Device) -> Result<Event> {
+    pub fn event(&self, device: &'static Device) -> Result<Event> {
         let spare = self.spare_events.lock().pop();
         let event = match spare {
             Some(event) => event,
@@ -99,13 +99,9 @@ impl Memory {
         let device = Device::of_stream(stream)?;
         // SAFETY: it is in that context, and borrowed for this function.
         let borrowed = unsafe { Stream::borrow(device, stream.cu_stream().cast()) };
-        // A graph runs when it is launched, and a captured event cannot be waited for outside it.
-        let Some(cudarc) = device.cudarc.as_ref().filter(|_| borrowed.is_capturing() != Ok(true)) else {
-            return Ok(SyncOnDrop::Record(None));
-        };
-        self.unfinished(access).iter().try_for_each(|event| borrowed.follow(event))?;
-        let event = self.fence_for(stream.cu_stream() as Handle, access, || cudarc.event(device))?;
-        Ok(SyncOnDrop::Record(event.cudarc.map(|event| (event, cudarc.tracked(stream)))))
+        let (event, cudarc) = (self.prepare(&borrowed, access)?, device.cudarc.as_ref());
+        let tracked = |event| Some((event, cudarc?.tracked(stream)));
+        Ok(SyncOnDrop::Record(event.and_then(|event| event.cudarc).and_then(tracked)))
     }
 
     /// Makes every later use of this memory wait for `event` as it stands now.

@@ -9,6 +9,9 @@ use crate::Device;
 use crate::driver::{Handle, Status, returned};
 use crate::kernel::Launch;
 
+/// The same in both drivers.
+const PER_THREAD: Handle = 2;
+
 /// Whose thread blocks start first when the GPU has room.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Priority {
@@ -52,6 +55,16 @@ impl Stream {
         self.device
     }
 
+    /// What the driver knows it by.
+    pub fn handle(&self) -> usize {
+        self.raw
+    }
+
+    /// Whether its handle stands for a different stream on each thread.
+    pub fn is_per_thread(&self) -> bool {
+        self.raw == PER_THREAD
+    }
+
     /// Queues a copy of `len` bytes, on either side of which may be the host or any GPU.
     ///
     /// # Safety
@@ -61,13 +74,13 @@ impl Stream {
         self.device.attempt("copy memory", |driver| unsafe { driver.copy(to, from, len, self.raw) }.result())
     }
 
-    /// Queues the clearing of `len` bytes of device memory.
+    /// Queues the filling of `len` bytes of device memory with `byte`.
     ///
     /// # Safety
     /// As for [`Self::copy`].
-    pub unsafe fn zero(&self, to: u64, len: usize) -> Result<()> {
+    pub unsafe fn fill(&self, to: u64, byte: u8, len: usize) -> Result<()> {
         // SAFETY: as in `copy`.
-        self.device.attempt("clear memory", |driver| unsafe { driver.zero(to, len, self.raw) }.result())
+        self.device.attempt("fill memory", |driver| unsafe { driver.fill(to, byte, len, self.raw) }.result())
     }
 
     /// Queues a kernel. After an error nothing has been queued.

@@ -26,8 +26,11 @@ static std::vector<Span> spans_of(const Copies& copies, u64, u64) {
 }
 
 static std::vector<Span> spans_of(const Call& call, u64 size, u64) {
-    std::vector<Span> spans = {{u64(call.status), sizeof(Status), 8}};
-    for (u32 rank = 0; rank < call.world; rank++) spans.push_back({u64(call.workspaces[rank]), sizeof(Workspace), 128});
+    const u64* failed = &call.counters->failures;
+    std::vector<Span> spans = {{u64(call.counters), sizeof(Counters), 128}, {u64(call.status), sizeof(Status), 8, failed}};
+    for (u32 rank = 0; rank < call.world; rank++) {
+        spans.push_back({u64(call.workspaces[rank]), sizeof(Workspace), 128, failed});
+    }
     for (u32 i = 0; i < call.pass_count; i++) {
         const Pass& pass = call.passes[i];
         auto side = [&](char* start, u64 stride) {
@@ -42,7 +45,9 @@ static std::vector<Span> spans_of(const Call& call, u64 size, u64) {
     return spans;
 }
 
-static std::vector<Span> spans_of(const Hold& hold, u64, u64) { return {{u64(hold.status), sizeof(Status), 8}}; }
+static std::vector<Span> spans_of(const Hold& hold, u64, u64) {
+    return {{u64(hold.status), sizeof(Status), 8}, {u64(hold.result), 16 * hold.result_vectors, 16}};
+}
 
 struct Kernel {
     const char* name;

@@ -91,25 +91,7 @@ Result cuMemFreeAsync(u64 address, Stream* stream) {
 
 Result cuMemFree_v2(u64 address) { return release(DEVICE, address); }
 Result cuMemFreeHost(u64 address) { return release(PINNED, address); }
-Result cuMemHostUnregister(u64 address) { return release(REGISTERED, address); }
 Result cuIpcCloseMemHandle(u64 address) { return release(IMPORTED, address); }
-
-Result cuMemHostRegister_v2(u64 address, size_t bytes, unsigned flags) {
-    IN_CONTEXT;
-    REQUIRE(address != 0 && bytes != 0 && flags == PORTABLE_AND_MAPPED, INVALID_VALUE);
-    TRY(unsafe_for_captures());
-    for (auto& [start, other] : driver.allocations) {
-        REQUIRE(start + other.bytes <= address || address + bytes <= start, HOST_MEMORY_ALREADY_REGISTERED);
-    }
-    return driver.allocations[address] = {context, REGISTERED, bytes}, SUCCESS;
-}
-
-Result cuMemHostGetDevicePointer_v2(u64* address, u64 host, unsigned flags) {
-    IN_CONTEXT;
-    Allocation* allocation = allocation_around(host, 1);
-    REQUIRE(flags == 0 && allocation && allocation->origin >= PINNED, INVALID_VALUE);
-    return *address = host, SUCCESS;
-}
 
 Result cuIpcGetMemHandle(IpcHandle* handle, u64 address) {
     IN_CONTEXT;
@@ -127,7 +109,6 @@ Result cuIpcOpenMemHandle_v2(u64* address, IpcHandle handle, unsigned flags) {
     REQUIRE(flags == LAZY_ENABLE_PEER_ACCESS, INVALID_VALUE);
     REQUIRE(handle.process != u64(getpid()), INVALID_CONTEXT);
     REQUIRE(handle.ordinal / 2 == u64(ordinal_of(context) / 2), PEER_ACCESS_UNSUPPORTED);
-    REQUIRE(!std::getenv("STAND_IN_REFUSES_IPC"), NOT_SUPPORTED);
     TRY(unsafe_for_captures());
     for (auto& [_, other] : driver.allocations) {
         REQUIRE(other.origin != IMPORTED || other.context != context || other.inode != handle.inode, ALREADY_MAPPED);

@@ -25,15 +25,15 @@ using u64 = unsigned long long;
     X(INVALID_VALUE, 1) X(OUT_OF_MEMORY, 2) X(NOT_INITIALIZED, 3) X(NO_DEVICE, 100) X(INVALID_DEVICE, 101) \
     X(INVALID_IMAGE, 200) X(INVALID_CONTEXT, 201) X(ALREADY_MAPPED, 208) X(PEER_ACCESS_UNSUPPORTED, 217) \
     X(INVALID_HANDLE, 400) X(ILLEGAL_STATE, 401) X(NOT_FOUND, 500) X(NOT_READY, 600) X(ILLEGAL_ADDRESS, 700) \
-    X(LAUNCH_OUT_OF_RESOURCES, 701) X(PEER_ACCESS_ALREADY_ENABLED, 704) X(HOST_MEMORY_ALREADY_REGISTERED, 712) \
-    X(HOST_MEMORY_NOT_REGISTERED, 713) X(MISALIGNED_ADDRESS, 716) X(NOT_SUPPORTED, 801) \
+    X(LAUNCH_OUT_OF_RESOURCES, 701) X(PEER_ACCESS_ALREADY_ENABLED, 704) \
+    X(MISALIGNED_ADDRESS, 716) X(NOT_SUPPORTED, 801) \
     X(STREAM_CAPTURE_UNSUPPORTED, 900) X(STREAM_CAPTURE_INVALIDATED, 901) X(STREAM_CAPTURE_ISOLATION, 905) \
     X(CAPTURED_EVENT, 907) X(STREAM_CAPTURE_WRONG_THREAD, 908)
 #define ENUMERATE(name, code) name = code,
 enum Result { SUCCESS, RESULTS(ENUMERATE) };
 
 // Enough for each test to have its own. GPUs 2n and 2n + 1 are peers.
-constexpr int GPUS = 128;
+constexpr int GPUS = 254;
 // Few, so that small tests already outgrow the grid. Each holds one thread block.
 constexpr int MULTIPROCESSORS = 24;
 constexpr u64 TOTAL_BYTES = 1 << 30;
@@ -52,7 +52,7 @@ struct Context {
 };
 
 // ORDERED memory is from the stream-ordered pool, which neither peer access nor IPC covers.
-enum Origin { DEVICE, ORDERED, IMPORTED, PINNED, REGISTERED };
+enum Origin { DEVICE, ORDERED, IMPORTED, PINNED };
 
 struct Allocation {
     Context* context;
@@ -65,6 +65,8 @@ struct Allocation {
 
 struct Span {
     u64 address, bytes, alignment = 1;
+    // It is not touched if this word is set.
+    const u64* unless = nullptr;
 };
 
 enum WorkKind { LAUNCH, COPY, OTHER };
@@ -107,6 +109,7 @@ static thread_local struct {
     Context* stack[16];
     int depth;
     CaptureMode mode;
+    Stream* streams[GPUS];
 } this_thread;
 
 using Lock = std::unique_lock<std::mutex>;

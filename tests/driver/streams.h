@@ -13,11 +13,11 @@ struct Event {
 
 // Adds the allocation around `span` to `held`, if the work may use it.
 static Result check(const Context* context, WorkKind kind, Span span, std::vector<std::shared_ptr<void>>& held) {
-    if (span.bytes == 0) return SUCCESS;
+    if (span.bytes == 0 || (span.unless && *span.unless)) return SUCCESS;
     Allocation* allocation = allocation_around(span.address, span.bytes);
     REQUIRE(allocation, ILLEGAL_ADDRESS);
     bool is_peers = allocation->origin == DEVICE && context->peers.count(allocation->context);
-    REQUIRE(kind == COPY || allocation->origin >= PINNED || allocation->context == context || is_peers, ILLEGAL_ADDRESS);
+    REQUIRE(kind == COPY || allocation->origin == PINNED || allocation->context == context || is_peers, ILLEGAL_ADDRESS);
     REQUIRE(span.address % span.alignment == 0, MISALIGNED_ADDRESS);
     return held.push_back(allocation->mapping), SUCCESS;
 }
@@ -57,9 +57,16 @@ static Stream* start_stream(Context* context) {
     return std::thread(serve, stream).detach(), stream;
 }
 
+static Stream* resolve(Context* context, Stream* stream) {
+    constexpr u64 PER_THREAD = 2;
+    if (u64(stream) > PER_THREAD) return stream;
+    Stream*& known = u64(stream) == PER_THREAD ? this_thread.streams[ordinal_of(context)] : context->null_stream;
+    return known = known ? known : start_stream(context);
+}
+
 #define ON_STREAM \
     IN_CONTEXT; \
-    if (!stream) stream = context->null_stream = context->null_stream ?: start_stream(context); \
+    stream = resolve(context, stream); \
     OWNED(stream); \
     REQUIRE(!stream->destroyed, INVALID_HANDLE); \
     REQUIRE(!stream->capture || !stream->capture->is_invalid, STREAM_CAPTURE_INVALIDATED)
@@ -175,12 +182,14 @@ Result cuStreamBeginCapture_v2(Stream* stream, CaptureMode mode) {
 
 Result cuStreamIsCapturing(Stream* stream, int* status) {
     IN_CONTEXT;
-    return *status = stream && stream->capture ? 1 + stream->capture->is_invalid : 0, SUCCESS;
+    stream = resolve(context, stream);
+    return *status = stream->capture ? 1 + stream->capture->is_invalid : 0, SUCCESS;
 }
 
 Result cuStreamEndCapture(Stream* stream, Graph** graph) {
     IN_CONTEXT;
-    REQUIRE(stream && stream->capture, ILLEGAL_STATE);
+    stream = resolve(context, stream);
+    REQUIRE(stream->capture, ILLEGAL_STATE);
     std::shared_ptr<Graph> captured = std::move(stream->capture);
     driver.captures.erase(captured.get());
     REQUIRE(captured->mode == RELAXED || captured->thread == std::this_thread::get_id(), STREAM_CAPTURE_WRONG_THREAD);

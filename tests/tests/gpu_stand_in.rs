@@ -1,6 +1,7 @@
 //! The GPU code on the stand-in driver: the checks for any driver, and those that need its controls.
 
 mod gpu_checks;
+mod gpu_controls;
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
@@ -9,12 +10,12 @@ use std::task::{Context, Wake, Waker};
 use std::time::{Duration, Instant};
 
 use fanfold::{DeviceBuffer, Gpu};
-use fanfold_actors::gpu::{Completion, DeviceRegion, DeviceStorage, GpuActor, Operand, Reduce, reduce};
+use fanfold_actors::gpu::{Completion, DeviceRegion, DeviceStorage, GpuActor, Operand, Reduce};
 use fanfold_core::{DataType, ReduceOp, Result, Width};
 use fanfold_tests::driver::{self, StandIn};
 use futures::FutureExt;
 use futures::executor::block_on;
-use gpu_checks::{assert_fails, download, upload};
+use gpu_checks::{assert_fails, download, reduce, upload};
 
 gpu_checks!(
     #[cfg(test)]

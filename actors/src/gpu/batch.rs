@@ -1,6 +1,5 @@
 //! Checks copies and reductions, and queues them.
 
-use std::ops::Range;
 use std::sync::Arc;
 
 use fanfold_core::{DataType, Error, ReduceOp, Result, Width};
@@ -179,23 +178,4 @@ impl Drop for Batch<'_> {
     fn drop(&mut self) {
         drop(self.seal());
     }
-}
-
-/// Combines `elements` of every input in rank order, and writes the result there in every output, as one
-/// kernel on the actor of `outputs[rank]`.
-pub fn reduce(
-    dtype: DataType,
-    op: ReduceOp,
-    rank: usize,
-    elements: Range<usize>,
-    inputs: &[DeviceRegion],
-    outputs: &[DeviceRegion],
-) -> Result<Completion> {
-    let gpu = outputs.get(rank).ok_or(Error::RankOutsideWorld { rank, world: outputs.len() })?.gpu();
-    let bytes = elements.start.saturating_mul(dtype.size())..elements.end.saturating_mul(dtype.size());
-    let sources = inputs.iter().map(|input| input.part(bytes.clone()).map(Operand::from));
-    let targets = outputs.iter().map(|output| output.part(bytes.clone()));
-    let (sources, targets) = (&sources.collect::<Result<Vec<_>>>()?, &targets.collect::<Result<Vec<_>>>()?);
-    let (world, count) = (inputs.len(), elements.len());
-    gpu.reduce(&Reduce { dtype, op, world, count, sources, targets, width: Width::Element })
 }

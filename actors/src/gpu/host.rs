@@ -1,13 +1,12 @@
 //! Host memory that a GPU reads and writes.
 
-use std::any::Any;
 use std::ops::Range;
 use std::sync::Arc;
 
 use fanfold_core::Result;
-use fanfold_gpu::{Access, Kind, Memory, Segment};
+use fanfold_gpu::{Access, Kind, Memory};
 
-use super::region::{Allocation, Backing, access};
+use super::region::{Allocation, Backing};
 use super::{DeviceRegion, GpuActor};
 
 /// Pinned host memory from a pool, to which it returns once no region of it and no work on it is left.
@@ -19,40 +18,6 @@ impl GpuActor {
         let allocation =
             Allocation::new(Backing::Pooled(Memory::new(self.device(), Kind::Pinned, len_bytes)?));
         Ok(PinnedChunk(DeviceRegion::new(self, allocation, 0..len_bytes, Access::Write)))
-    }
-
-    /// Ordinary host memory as a region. Only copies can use it, and queueing one may block.
-    ///
-    /// # Safety
-    /// The bytes must stay valid while `owner` lives, and nothing may race with work on the region.
-    pub unsafe fn host_region(
-        &self,
-        start: *mut u8,
-        len_bytes: usize,
-        writable: bool,
-        owner: Arc<dyn Any + Send + Sync>,
-    ) -> DeviceRegion {
-        let backing = Backing::Host { start: start as u64, registered: None, _owner: owner };
-        DeviceRegion::new(self, Allocation::new(backing), 0..len_bytes, access(writable))
-    }
-
-    /// Pins host memory until the region and all work on it are gone. Both ends of that are slow.
-    ///
-    /// # Safety
-    /// As for [`Self::host_region`], and the same pages must stay mapped there.
-    pub unsafe fn register(
-        &self,
-        start: *mut u8,
-        len_bytes: usize,
-        writable: bool,
-        owner: Arc<dyn Any + Send + Sync>,
-    ) -> Result<DeviceRegion> {
-        // SAFETY: the owner is dropped after the segment. The driver refuses an empty range.
-        let registered =
-            (len_bytes != 0).then(|| unsafe { Segment::register(self.device(), start, len_bytes) });
-        let backing =
-            Backing::Host { start: start as u64, registered: registered.transpose()?, _owner: owner };
-        Ok(DeviceRegion::new(self, Allocation::new(backing), 0..len_bytes, access(writable)))
     }
 }
 

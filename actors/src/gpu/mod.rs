@@ -16,10 +16,9 @@ mod storage;
 use std::sync::{Arc, OnceLock};
 
 use fanfold_core::Result;
-pub use fanfold_gpu::kernel::MAX_OPERANDS as MAX_RANKS;
 use fanfold_gpu::{Device, Priority, Stream};
 
-pub use self::batch::{Batch, Operand, Reduce, reduce};
+pub use self::batch::{Batch, Operand, Reduce};
 pub use self::completion::Completion;
 pub use self::host::PinnedChunk;
 pub use self::loan::DeviceLoan;

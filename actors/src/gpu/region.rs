@@ -17,8 +17,6 @@ pub(super) enum Backing {
     Pooled(Memory),
     /// Another process's.
     Imported(Arc<Segment>),
-    /// Somebody else's host memory. Kernels can use it only if it is registered.
-    Host { start: u64, registered: Option<Segment>, _owner: Keeper },
 }
 
 /// Memory, with a count of the loans of it that have not been settled.
@@ -82,6 +80,14 @@ impl GpuActor {
         let memory = Memory::new(self.device(), Kind::Device, len_bytes)?;
         Ok(DeviceRegion::new(self, Allocation::new(Backing::Pooled(memory)), 0..len_bytes, Access::Write))
     }
+
+    /// Zeroed device memory in which a running kernel sees what other GPUs store. It blocks meanwhile.
+    pub fn workspace(&self, len_bytes: usize) -> Result<DeviceRegion> {
+        let memory = Memory::new(self.device(), Kind::Coherent, len_bytes)?;
+        // SAFETY: it is this long, and lives until `complete` returns.
+        self.complete(|stream| unsafe { stream.fill(memory.address(), 0, len_bytes) })?;
+        Ok(DeviceRegion::new(self, Allocation::new(Backing::Pooled(memory)), 0..len_bytes, Access::Write))
+    }
 }
 
 /// `part` if it lies inside `len` bytes.
@@ -135,20 +141,15 @@ impl DeviceRegion {
             + match &self.allocation.backing {
                 Backing::Pooled(memory) => memory.address(),
                 Backing::Imported(segment) => segment.address(),
-                Backing::Host { start, .. } => *start,
             }
     }
 
     /// Where kernels of `gpu` find its first byte, or why they cannot.
-    pub(super) fn address_for_kernels(&self, gpu: &GpuActor) -> Result<u64> {
-        let refuse = |what| Err(Error::Unsupported { problem: format!("a kernel cannot use {what}") });
+    pub fn address_for_kernels(&self, gpu: &GpuActor) -> Result<u64> {
         match &self.allocation.backing {
-            Backing::Host { registered: Some(segment), .. } => {
-                Ok(segment.address() + self.bytes.start as u64)
-            }
-            Backing::Host { .. } => refuse("host memory that is not pinned"),
             Backing::Imported(segment) if !std::ptr::eq(segment.device(), gpu.device()) => {
-                refuse("memory that was imported for another GPU")
+                let problem = "a kernel cannot use memory that was imported for another GPU";
+                Err(Error::Unsupported { problem: problem.into() })
             }
             _ => self
                 .memory()

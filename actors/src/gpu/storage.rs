@@ -27,7 +27,7 @@ impl DeviceStorage {
     pub fn zeroed(gpu: &GpuActor, len_bytes: usize) -> Result<Self> {
         let storage = Self::unwritten(gpu, len_bytes)?;
         // SAFETY: the allocation has at least one byte, and lives until `complete` returns.
-        gpu.complete(|stream| unsafe { stream.zero(storage.unmoved(0..0).address(), len_bytes.max(1)) })?;
+        gpu.complete(|stream| unsafe { stream.fill(storage.unmoved(0..0).address(), 0, len_bytes.max(1)) })?;
         Ok(storage)
     }
 
@@ -35,6 +35,11 @@ impl DeviceStorage {
     pub fn from_bytes(gpu: &GpuActor, bytes: &[u8]) -> Result<Self> {
         let mut storage = Self::unwritten(gpu, bytes.len())?;
         storage.region_mut(0..bytes.len())?.write(bytes).map(|()| storage)
+    }
+
+    /// The actor that allocated it.
+    pub fn gpu(&self) -> &GpuActor {
+        &self.gpu
     }
 
     /// These `bytes`, to read.

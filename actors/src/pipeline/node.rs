@@ -229,7 +229,7 @@ impl Node {
     }
 
     /// An error as the other ranks should hear it: one that names no rank is about this one.
-    pub(super) fn for_peers(&self, cause: &Error) -> Error {
+    pub fn for_peers(&self, cause: &Error) -> Error {
         match cause {
             Error::Mismatch { .. }
             | Error::Cancelled { .. }

@@ -84,11 +84,6 @@ calls! {
         = cuMemHostAlloc(address, len, PORTABLE_AND_MAPPED)
         | hipHostMalloc(address, len, PORTABLE_AND_MAPPED | hip::hipHostMallocCoherent);
     free_pinned(address: u64) = cuMemFreeHost(address) | hipHostFree(address);
-    register(address: u64, len: usize)
-        = cuMemHostRegister_v2(address, len, PORTABLE_AND_MAPPED) | hipHostRegister(address, len, PORTABLE_AND_MAPPED);
-    unregister(address: u64) = cuMemHostUnregister(address) | hipHostUnregister(address);
-    address_for_kernels(address: *mut u64, registered: u64)
-        = cuMemHostGetDevicePointer_v2(address, registered, 0) | hipHostGetDevicePointer(address, registered, 0);
     export(handle: *mut IpcHandle, address: u64)
         = cuIpcGetMemHandle(handle, address) | hipIpcGetMemHandle(handle, address);
     close_import(address: u64) = cuIpcCloseMemHandle(address) | hipIpcCloseMemHandle(address);
@@ -96,8 +91,8 @@ calls! {
     copy(to: u64, from: u64, len: usize, stream: Handle)
         = cuMemcpyAsync(to, from, len, stream)
         | hipMemcpyAsync(to, from, len, hip::hipMemcpyKind::hipMemcpyDefault, stream);
-    zero(to: u64, len: usize, stream: Handle)
-        = cuMemsetD8Async(to, 0, len, stream) | hipMemsetD8Async(to, 0, len, stream);
+    fill(to: u64, byte: u8, len: usize, stream: Handle)
+        = cuMemsetD8Async(to, byte, len, stream) | hipMemsetD8Async(to, byte, len, stream);
 
     priorities(least: *mut i32, greatest: *mut i32)
         = cuCtxGetStreamPriorityRange(least, greatest) | hipDeviceGetStreamPriorityRange(least, greatest);

@@ -1,15 +1,24 @@
 //! The host's side of the kernels in `kernels/`: their names, parameters and grids.
 
 mod copies;
+mod hold;
 mod job;
-pub mod team;
+mod room;
+mod status;
+mod team;
 
 use std::ffi::CString;
+use std::time::Duration;
 
 use fanfold_core::DataType;
 
 pub use self::copies::Copies;
+pub use self::hold::Hold;
 pub use self::job::{MAX_OPERANDS, Reduction, Source};
+pub use self::room::WaitingBlocks;
+pub(crate) use self::room::waiting_room;
+pub use self::status::{Failure, Status};
+pub use self::team::{Flow, MAX_TEAM, Team, TeamCall};
 
 /// Every kernel, for NVIDIA's driver to compile.
 pub(crate) const PTX: &str = concat!(include_str!("../../kernels/kernels.ptx"), "\0");
@@ -29,11 +38,11 @@ const BLOCKS_PER_MULTIPROCESSOR: u32 = 32;
 pub enum Kernel {
     /// See [`Reduction`].
     Reduce(DataType),
-    /// See [`team::TeamCall`].
+    /// See [`TeamCall`].
     Team(DataType),
     /// See [`Copies`].
     Copy,
-    /// See [`team::Hold`].
+    /// See [`Hold`].
     Hold,
 }
 
@@ -66,11 +75,14 @@ impl Kernel {
 
     pub(crate) fn threads(self) -> u32 {
         match self {
-            Self::Reduce(_) | Self::Copy => BLOCK_THREADS,
+            Self::Reduce(_) | Self::Copy | Self::Hold => BLOCK_THREADS,
             Self::Team(_) => team::TEAM_THREADS,
-            Self::Hold => 1,
         }
     }
+}
+
+fn nanoseconds(timeout: Duration) -> i64 {
+    timeout.as_nanos().try_into().unwrap_or(i64::MAX)
 }
 
 /// One launch of a kernel.

@@ -2,26 +2,27 @@
 //!
 //! A **team** is the ranks of one host whose GPUs can all reach each other's workspace.
 
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use fanfold_core::{Collective, DataType, Description};
 
-use super::{Kernel, Launch, VECTOR_BYTES};
-use crate::Device;
+use super::{Kernel, Launch, VECTOR_BYTES, nanoseconds};
 
 /// The most ranks in a team.
 pub const MAX_TEAM: usize = 8;
 /// The most thread blocks of one rank that wait. It is about as many as NCCL uses to fill NVLink.
-const MAX_BLOCKS: u32 = 24;
+pub(super) const MAX_BLOCKS: u32 = 24;
 const PACKET_TILE_BYTES: u64 = 4 << 10;
 const STAGE_BYTES: u64 = 256 << 10;
 const WORKSPACE_BYTES: u64 = 4 << 20;
 
 /// Few blocks may wait, so each is large.
 pub(super) const TEAM_THREADS: u32 = 512;
-/// Four waves, so that the places which waiting blocks hold delay little of the work.
-const DIRECT_BLOCKS_PER_MULTIPROCESSOR: u32 = 8;
+/// As many such blocks as the kernels' registers let a multiprocessor hold.
+const RESIDENT_BLOCKS: u32 = 2;
+/// Every rank's grid of a direct call must pass through the GPU, though only one works. Once they no
+/// longer fit together, each thread takes at least this many vectors.
+const DIRECT_VECTORS: u64 = 4;
 /// Tiles start on cache lines of their piece.
 const TILE_ALIGNMENT: u64 = 128;
 /// Less than a packet for every other thread is not worth another block.
@@ -29,93 +30,38 @@ const SMALLEST_TILE_BYTES: u64 = 1 << 10;
 /// Up to this much in all, sending everybody the whole input costs less than a second round does.
 const ONE_PASS_BYTES: u64 = 512 << 10;
 
-/// How many blocks may wait on a GPU at once, over all its teams.
-///
-/// Each may have a multiprocessor to itself, and a late rank's earlier kernels may need whole ones.
-pub(crate) fn waiting_room(multiprocessors: u32) -> u32 {
-    multiprocessors - multiprocessors.div_ceil(8)
+/// Who sends and receives in a collective with parts of one length.
+#[derive(Clone, Copy, Debug)]
+pub struct Flow {
+    /// Whether an input has a part for each rank.
+    pub scatters: bool,
+    /// Whether an output has a part from each rank.
+    pub gathers: bool,
+    /// The only rank with an input, if not all have one.
+    pub sender: Option<usize>,
+    /// The only rank with an output, if not all have one.
+    pub receiver: Option<usize>,
 }
 
-/// A rank's claim to keep some thread blocks waiting. All claims on a GPU can be resident at once, so
-/// kernels of different teams cannot keep each other from starting.
-pub struct WaitingBlocks {
-    device: &'static Device,
-    count: u32,
-}
-
-impl WaitingBlocks {
-    /// How many are unclaimed on `device`.
-    pub fn available(device: &Device) -> u32 {
-        device.waiting_room.load(Ordering::Relaxed)
-    }
-
-    /// What each of `ranks` that share `available` blocks should claim. Most are left for later teams.
-    pub fn fair_share(available: u32, ranks: usize) -> u32 {
-        (available / (3 * ranks as u32)).clamp(1, MAX_BLOCKS)
-    }
-
-    /// Claims `count`, if that many are left.
-    pub fn claim(device: &'static Device, count: u32) -> Option<Self> {
-        let room = &device.waiting_room;
-        room.fetch_update(Ordering::Relaxed, Ordering::Relaxed, |left| left.checked_sub(count)).ok()?;
-        Some(Self { device, count })
-    }
-}
-
-impl Drop for WaitingBlocks {
-    fn drop(&mut self) {
-        self.device.waiting_room.fetch_add(self.count, Ordering::Relaxed);
-    }
-}
-
-/// What a rank's host and kernels tell each other. It starts as zeros, in pinned memory.
-#[repr(C)]
-pub struct Status {
-    absent: AtomicU64,
-    released: AtomicU64,
-    cause: AtomicU64,
-    peer: AtomicU64,
-    calls: [[AtomicU64; 2]; 2],
-}
-
-/// Why a kernel gave up.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Failure {
-    /// It waited too long for this rank.
-    Timeout(usize),
-    /// This rank is absent, or gave up first.
-    Abandoned(usize),
-    /// This rank made the second call, where the kernel's own made the first.
-    Mismatch(usize, [Description; 2]),
-}
-
-impl Status {
-    /// Ends every wait, now and later, for something that `rank` has not yet posted.
-    pub fn stop_waiting_for(&self, rank: usize) {
-        self.absent.fetch_or(1 << rank, Ordering::Release);
-    }
-
-    /// Ends each [`Hold`] up to this number.
-    pub fn release(&self, number: u64) {
-        self.released.store(number, Ordering::Release);
-    }
-
-    /// Why the first kernel to give up did so.
-    pub fn failure(&self) -> Option<Failure> {
-        let cause = self.cause.load(Ordering::Acquire);
-        let peer = || self.peer.load(Ordering::Relaxed) as usize;
-        let call = |side: usize| {
-            Description::from_words(self.calls[side].each_ref().map(|word| word.load(Ordering::Relaxed)))
-        };
-        match cause {
-            0 => None,
-            1 => Some(Failure::Timeout(peer())),
-            2 => Some(Failure::Abandoned(peer())),
-            _ => Some(match call(0).zip(call(1)) {
-                Some(calls) => Failure::Mismatch(peer(), calls.into()),
-                None => Failure::Abandoned(peer()),
-            }),
+impl Flow {
+    /// The flow of a call.
+    pub fn of(&Description { kind, root, .. }: &Description) -> Self {
+        use Collective::{AllGather, AllToAll, Broadcast, Gather, Reduce, ReduceScatter, Scatter};
+        Self {
+            scatters: matches!(kind, ReduceScatter | AllToAll | Scatter),
+            gathers: matches!(kind, AllGather | AllToAll | Gather),
+            sender: matches!(kind, Broadcast | Scatter).then_some(root as usize),
+            receiver: matches!(kind, Reduce | Gather).then_some(root as usize),
         }
+    }
+
+    /// How many parts the input and the output of `rank` have.
+    pub fn parts(&self, rank: usize, world: usize) -> [usize; 2] {
+        [(self.sender, self.scatters), (self.receiver, self.gathers)].map(|side| match side {
+            (Some(only), _) if only != rank => 0,
+            (_, true) => world,
+            (_, false) => 1,
+        })
     }
 }
 
@@ -126,9 +72,11 @@ pub struct Team {
     pub rank: usize,
     /// Every rank's workspace, of at least [`Self::workspace_bytes`].
     pub workspaces: Vec<u64>,
-    /// The address of this rank's [`Status`].
+    /// The address of this rank's [`Status`](super::Status).
     pub status: u64,
-    /// The [`WaitingBlocks`] of each rank.
+    /// The address of this rank's own [`Self::COUNTERS_BYTES`], which start as zeros.
+    pub counters: u64,
+    /// The [`WaitingBlocks`](super::WaitingBlocks) of each rank.
     pub blocks: u32,
     /// Whether all the ranks are in one process and on one GPU.
     pub is_direct: bool,
@@ -162,8 +110,9 @@ struct Pass {
 #[repr(C)]
 pub struct Call {
     description: [u64; 2],
-    timeout_ns: u64,
+    timeout_ns: i64,
     status: u64,
+    counters: u64,
     rank: u32,
     world: u32,
     op: u32,
@@ -182,11 +131,10 @@ pub struct TeamCall {
     call: Call,
 }
 
-fn nanoseconds(timeout: Duration) -> u64 {
-    timeout.as_nanos().try_into().unwrap_or(u64::MAX)
-}
-
 impl Team {
+    /// The size of a rank's counters. If their first byte is not zero, its kernels only spoil their output.
+    pub const COUNTERS_BYTES: usize = 1 << 10;
+
     /// The size of each rank's workspace.
     pub fn workspace_bytes(blocks: u32, is_direct: bool) -> usize {
         (WORKSPACE_BYTES + if is_direct { 0 } else { 2 * u64::from(blocks) * STAGE_BYTES }) as usize
@@ -227,6 +175,7 @@ impl Team {
             description: description.to_words(),
             timeout_ns: nanoseconds(self.timeout),
             status: self.status,
+            counters: self.counters,
             rank: self.rank as u32,
             world: world as u32,
             op: description.op as u32,
@@ -240,21 +189,20 @@ impl Team {
     }
 
     fn pass(&self, description: &Description, input: u64, output: u64) -> Pass {
-        use Collective::{AllGather, AllToAll, Broadcast, Gather, Reduce, ReduceScatter, Scatter};
-        let (kind, piece_bytes) = (description.kind, description.count * description.dtype.size() as u64);
-        let ranks =
-            |only_root| if only_root { 1 << description.root } else { (1 << self.workspaces.len()) - 1 };
+        let (flow, piece_bytes) =
+            (Flow::of(description), description.count * description.dtype.size() as u64);
+        let ranks = |only: Option<usize>| only.map_or((1 << self.workspaces.len()) - 1, |root| 1 << root);
         let stride = |has_parts| if has_parts { piece_bytes } else { 0 };
         Pass {
             input,
             output,
-            input_stride: stride(matches!(kind, ReduceScatter | AllToAll | Scatter)),
-            output_stride: stride(matches!(kind, AllGather | AllToAll | Gather)),
+            input_stride: stride(flow.scatters),
+            output_stride: stride(flow.gathers),
             piece_bytes,
             limit: u64::MAX,
-            senders: ranks(matches!(kind, Broadcast | Scatter)),
-            receivers: ranks(matches!(kind, Reduce | Gather)),
-            reduces: kind.reduces().into(),
+            senders: ranks(flow.sender),
+            receivers: ranks(flow.receiver),
+            reduces: description.kind.reduces().into(),
         }
     }
 }
@@ -267,43 +215,16 @@ impl Launch for TeamCall {
     }
 
     fn blocks(&self, multiprocessors: u32) -> u32 {
-        let is_direct = self.call.method == Method::Direct;
-        let most = if is_direct { multiprocessors * DIRECT_BLOCKS_PER_MULTIPROCESSOR } else { MAX_BLOCKS };
-        self.blocks.clamp(1, most.into()) as u32
+        if self.call.method != Method::Direct {
+            return self.blocks.max(1) as u32;
+        }
+        // One wave, beside the blocks in which the other ranks wait.
+        let wave = (multiprocessors * RESIDENT_BLOCKS).saturating_sub(self.call.world - 1).max(1);
+        let worthwhile = u64::from(wave / self.call.world).max(self.blocks / DIRECT_VECTORS);
+        self.blocks.min(worthwhile).clamp(1, wave.into()) as u32
     }
 
     fn parameter(&self) -> &Call {
         &self.call
-    }
-}
-
-/// Holds a stream back until the host [releases](Status::release) it.
-#[repr(C)]
-pub struct Hold {
-    status: u64,
-    number: u64,
-    timeout_ns: u64,
-}
-
-impl Hold {
-    /// After `timeout` it lets go, and the [`Status`] at `status` says so.
-    pub fn new(status: u64, number: u64, timeout: Duration) -> Self {
-        Self { status, number, timeout_ns: nanoseconds(timeout) }
-    }
-}
-
-impl Launch for Hold {
-    type Parameter = Self;
-
-    fn kernel(&self) -> Kernel {
-        Kernel::Hold
-    }
-
-    fn blocks(&self, _: u32) -> u32 {
-        1
-    }
-
-    fn parameter(&self) -> &Self {
-        self
     }
 }

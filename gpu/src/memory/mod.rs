@@ -9,7 +9,7 @@ mod segment;
 use std::sync::Arc;
 use std::thread::{self, ThreadId};
 
-use fanfold_core::Result;
+use fanfold_core::{Error, Result};
 use parking_lot::Mutex;
 
 pub use self::pool::FreesPaused;
@@ -39,8 +39,8 @@ pub struct Memory {
 struct Fence {
     event: Arc<Event>,
     access: Access,
-    /// Who records it again and again. The handle of the per-thread stream is the same on all threads.
-    recorder: Option<(Handle, ThreadId)>,
+    /// Who records it again and again. The default streams have the same handles on all GPUs and threads.
+    recorder: Option<(usize, Handle, ThreadId)>,
 }
 
 impl Memory {
@@ -88,6 +88,10 @@ impl Memory {
 
     /// Makes every later use of this memory wait for what has been queued on `stream`.
     pub fn after_stream(&self, stream: &Stream) -> Result<()> {
+        if stream.is_capturing()? {
+            let problem = "a buffer cannot wait for a stream that is being captured: launch the graph first";
+            return Err(Error::Unsupported { problem: problem.into() });
+        }
         let event = Event::new(stream.device())?;
         stream.record(&event)?;
         let mut fences = self.fences.lock();
@@ -96,21 +100,26 @@ impl Memory {
         Ok(())
     }
 
-    /// The event that marks this thread's `access` on `stream`.
-    pub(crate) fn fence_for(
-        &self,
-        stream: Handle,
-        access: Access,
-        make: impl FnOnce() -> Result<Event>,
-    ) -> Result<Arc<Event>> {
-        let (recorder, mut fences) = (Some((stream, thread::current().id())), self.fences.lock());
+    /// Orders `stream` after other work on this memory, and returns the event to record on it once this
+    /// thread has queued its `access`.
+    ///
+    /// During a capture it does neither: a graph runs when it is launched, and events cannot cross its edge.
+    pub fn prepare(&self, stream: &Stream, access: Access) -> Result<Option<Arc<Event>>> {
+        if stream.is_capturing()? {
+            return Ok(None);
+        }
+        self.unfinished(access).iter().try_for_each(|event| stream.follow(event))?;
+        let device = stream.device();
+        let recorder = Some((device.ordinal(), stream.handle(), thread::current().id()));
+        let mut fences = self.fences.lock();
         if let Some(fence) = fences.iter().find(|fence| (fence.recorder, fence.access) == (recorder, access))
         {
-            return Ok(fence.event.clone());
+            return Ok(Some(fence.event.clone()));
         }
-        let event = Arc::new(make()?);
+        let event = device.cudarc.as_ref().map_or_else(|| Event::new(device), |cudarc| cudarc.event(device));
+        let event = Arc::new(event?);
         fences.push(Fence { event: event.clone(), access, recorder });
-        Ok(event)
+        Ok(Some(event))
     }
 }
 

@@ -1,4 +1,4 @@
-//! One allocation of the driver's, or one mapping of memory that is somebody else's.
+//! One allocation of the driver's, or one mapping of another process's.
 
 use std::any::{Any, TypeId};
 use std::hash::{BuildHasher, RandomState};
@@ -29,7 +29,6 @@ pub enum Kind {
 enum Origin {
     Allocated(Kind),
     Imported,
-    Registered { host_address: u64 },
 }
 
 /// Tells this process from every other, on any host.
@@ -91,21 +90,6 @@ impl Segment {
                 device.attempt("map another process's memory", |driver| driver.import(exported.handle))?;
             Ok(Self::new(device, Origin::Imported, address, exported.len_bytes as usize))
         })
-    }
-
-    /// Locks host memory in place for every GPU, until the result is dropped.
-    ///
-    /// # Safety
-    /// The same pages must stay mapped there for that long.
-    pub unsafe fn register(device: &'static Device, start: *mut u8, len_bytes: usize) -> Result<Self> {
-        let host_address = start as u64;
-        // SAFETY: the caller answers for the range, and the pointer is valid.
-        let address = device.attempt("pin host memory", |driver| unsafe {
-            driver.register(host_address, len_bytes).result()?;
-            returned(|address| driver.address_for_kernels(address, host_address))
-                .inspect_err(|_| _ = driver.unregister(host_address))
-        })?;
-        Ok(Self::new(device, Origin::Registered { host_address }, address, len_bytes))
     }
 
     /// The GPU that allocated or mapped it.
@@ -202,7 +186,6 @@ impl Drop for Segment {
                 Origin::Allocated(Kind::Pinned) => driver.free_pinned(self.address),
                 Origin::Allocated(_) => driver.free(self.address),
                 Origin::Imported => driver.close_import(self.address),
-                Origin::Registered { host_address } => driver.unregister(host_address),
             }
             .result()
         });

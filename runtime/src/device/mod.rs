@@ -1,5 +1,8 @@
 //! GPUs, and buffers in their memory.
 
+pub(crate) mod interop;
+mod stream;
+
 use std::fmt;
 use std::marker::PhantomData;
 use std::ops::{Range, RangeBounds};
@@ -7,6 +10,7 @@ use std::ops::{Range, RangeBounds};
 use fanfold_actors::gpu::{DeviceRegion, DeviceStorage, GpuActor};
 use fanfold_core::{Element, Error, Result};
 
+pub use self::stream::{StreamCommunicator, StreamData, StreamDataMut};
 use crate::range::{bytes, within};
 
 /// A GPU, with streams on it. Clones share the streams.
@@ -20,7 +24,7 @@ impl Gpu {
         GpuActor::count()
     }
 
-    /// Opens the GPU numbered `ordinal`, counting from 0 among those in `CUDA_VISIBLE_DEVICES`.
+    /// Opens the GPU numbered `ordinal`, counting from 0 among those that the driver shows.
     ///
     /// Each call has its own streams, so ranks that share a GPU should each open it. The first call
     /// for a GPU blocks while the driver starts and compiles the kernels.
@@ -45,8 +49,9 @@ impl Gpu {
 
 /// Elements in the memory of a [`Gpu`].
 ///
-/// Making one and copying to or from it block until the GPU has done so, and a collective that
-/// follows needs no further ordering. If a call on it was dropped or leaked, it moves to a fresh
+/// Making one and copying to or from it block until the GPU has done so. It has cudarc's
+/// [`DevicePtr`](cudarc::driver::DevicePtr) and [`DevicePtrMut`](cudarc::driver::DevicePtrMut), and calls
+/// and copies wait for the work that is queued through those. If a call on it was dropped or leaked, it moves to a fresh
 /// allocation when next touched, out of the way of any kernel that is still running.
 ///
 /// ```no_run

@@ -1,13 +1,14 @@
 //! The kernel against the reference, bit for bit.
 
 use bytemuck::cast_slice;
-use fanfold_actors::gpu::{DeviceRegion, DeviceStorage, GpuActor, MAX_RANKS, reduce};
+use fanfold_actors::gpu::{DeviceRegion, DeviceStorage, GpuActor};
 use fanfold_core::reduce::reference;
 use fanfold_core::{DataType, Element, F8E4M3, F8E5M2, ReduceOp, bf16, f16, with_element};
+use fanfold_gpu::kernel::MAX_OPERANDS;
 use fanfold_tests::values::{draw, from_bits, operators};
 use futures::executor::block_on;
 
-use super::{assert_fails, download, upload};
+use super::{assert_fails, download, reduce, upload};
 
 /// Every rank reduces its own block, as in an all-reduce.
 fn run<T: Element>(op: ReduceOp, inputs: &[DeviceRegion], outputs: &[DeviceRegion]) {
@@ -56,11 +57,11 @@ pub fn every_type_and_operator_matches_the_reference() {
 
 pub fn every_world_combines_in_tree_order() {
     let gpus = streams([0, 0]);
-    for world in 1..=MAX_RANKS {
+    for world in 1..=MAX_OPERANDS {
         check(&gpus, ReduceOp::Sum, &draw::<f32>(world, 100 + 6 * world));
     }
     for &dtype in DataType::ALL {
-        with_element!(dtype, T => check(&gpus, ReduceOp::Avg, &draw::<T>(MAX_RANKS, 17 * MAX_RANKS)));
+        with_element!(dtype, T => check(&gpus, ReduceOp::Avg, &draw::<T>(MAX_OPERANDS, 17 * MAX_OPERANDS)));
     }
 }
 
@@ -134,13 +135,12 @@ pub fn bad_reductions_are_refused() {
     let sum = |rank, elements, inputs: &[_], outputs: &[_]| {
         reduce(DataType::F32, ReduceOp::Sum, rank, elements, inputs, outputs)
     };
-    assert_fails(sum(1, 0..4, &whole, &whole), "rank 1 is outside a world of 1");
-    assert_fails(sum(0, 2..5, &whole, &whole), "8..20 is not inside");
+    assert_fails(sum(0, 2..5, &whole, &whole), "0..3 is not inside");
     assert_fails(sum(0, 0..usize::MAX, &whole, &whole), "is not inside");
     assert_fails(sum(0, 0..4, &[], &whole), "1 to 64 sources");
     assert_fails(sum(0, 0..4, &whole, &[storage.region(0..16).unwrap()]), "writable");
     assert_fails(sum(0, 0..1, &[storage.region(1..16).unwrap()], &whole), "not aligned for f32");
-    let crowd = vec![whole[0].clone(); MAX_RANKS + 1];
+    let crowd = vec![whole[0].clone(); MAX_OPERANDS + 1];
     assert_fails(sum(0, 0..4, &crowd, &crowd), "1 to 64 sources and targets");
     assert_fails(reduce(DataType::F32, ReduceOp::BitOr, 0, 0..4, &whole, &whole), "bitwise");
 }

@@ -1,10 +1,10 @@
 //! Buffers, ranges and loans.
 
 use fanfold::{DeviceBuffer, Gpu};
-use fanfold_actors::gpu::{DeviceRegion, DeviceStorage, GpuActor, reduce};
+use fanfold_actors::gpu::{DeviceRegion, DeviceStorage, GpuActor};
 use fanfold_core::{DataType, Error, ReduceOp};
 
-use super::{assert_fails, download, upload};
+use super::{assert_fails, download, reduce, upload};
 
 pub fn buffers_and_ranges_copy_both_ways() {
     let gpu = Gpu::open(0).unwrap();

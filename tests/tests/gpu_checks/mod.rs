@@ -2,10 +2,14 @@
 
 pub mod arithmetic;
 pub mod buffers;
+pub mod cuda;
+pub mod streams;
+
+use std::ops::Range;
 
 use bytemuck::cast_slice;
-use fanfold_actors::gpu::{DeviceRegion, DeviceStorage, GpuActor};
-use fanfold_core::Element;
+use fanfold_actors::gpu::{Completion, DeviceRegion, DeviceStorage, GpuActor, Operand, Reduce};
+use fanfold_core::{DataType, Element, ReduceOp, Result, Width};
 
 /// Declares a test for every check, each with the attribute, and each starting with `$prepare`.
 #[macro_export]
@@ -23,6 +27,20 @@ macro_rules! gpu_checks {
             buffers::bad_requests_are_errors
             buffers::a_token_lasts_as_long_as_its_loan
             buffers::a_buffer_moves_only_while_a_borrower_could_interfere
+            cuda::cudarc_slices_and_views_are_reduced
+            cuda::cudarc_graphs_replay_on_new_values
+            cuda::cudarc_graphs_replay_between_processes_or_say_why_not
+            cuda::cudarc_per_thread_streams_keep_their_order_across_threads
+            cuda::cudarc_streams_must_differ_between_ranks
+            cuda::cudarc_uses_device_buffers_directly
+            streams::every_call_on_a_stream_matches_the_model
+            streams::every_type_and_operator_on_a_stream_matches_the_reference
+            streams::calls_on_a_stream_of_many_rounds_match_the_model
+            streams::processes_call_on_their_streams
+            streams::ranks_that_disagree_on_a_stream_are_told_so
+            streams::a_rank_that_never_calls_on_its_stream_is_named
+            streams::a_rank_that_gives_up_frees_every_stream
+            streams::calls_on_a_stream_outlive_their_communicator
         );
     };
     (@each #[$attribute:meta] $prepare:expr; $($module:ident::$check:ident)*) => {$(
@@ -33,6 +51,23 @@ macro_rules! gpu_checks {
             gpu_checks::$module::$check();
         }
     )*};
+}
+
+/// Combines `elements` of every input into every output, on the actor of `outputs[rank]`.
+pub fn reduce(
+    dtype: DataType,
+    op: ReduceOp,
+    rank: usize,
+    elements: Range<usize>,
+    inputs: &[DeviceRegion],
+    outputs: &[DeviceRegion],
+) -> Result<Completion> {
+    let rest =
+        |region: &DeviceRegion| region.part(elements.start * dtype.size()..region.len_bytes()).unwrap();
+    let sources: &Vec<_> = &inputs.iter().map(rest).map(Operand::from).collect();
+    let (targets, world, count): (&Vec<_>, _, _) =
+        (&outputs.iter().map(rest).collect(), inputs.len(), elements.len());
+    outputs[rank].gpu().reduce(&Reduce { dtype, op, world, count, sources, targets, width: Width::Element })
 }
 
 pub fn upload<T: Element>(gpu: &GpuActor, values: &[T]) -> DeviceRegion {
@@ -47,7 +82,7 @@ pub fn download<T: Element>(region: &DeviceRegion) -> Vec<T> {
 }
 
 #[track_caller]
-pub fn assert_fails<T>(outcome: fanfold_core::Result<T>, words: &str) {
+pub fn assert_fails<T>(outcome: Result<T>, words: &str) {
     let message = outcome.err().expect("it should fail").to_string();
     assert!(message.contains(words), "{message:?} does not mention {words:?}");
 }
