@@ -1,6 +1,8 @@
 // Streams, events and graphs. A stream is a thread.
 
 #pragma once
+#include <dlfcn.h>
+
 #include "model.h"
 
 struct Event {
@@ -74,8 +76,23 @@ static Stream* resolve(Context* context, Stream* stream) {
 #define NOT_CAPTURED(graph, result) \
     if (graph) return graph->is_invalid = true, result
 
+// Reports kernels and copies to the stand-in for CUPTI, if that was loaded before the first of them.
+static void profile(Work& work) {
+    static void* cupti = dlopen("libcupti.so.13", RTLD_NOW | RTLD_NOLOAD);
+    if (!cupti || !dlsym(cupti, "stand_in_queued")) return;
+    u64 token = ((u64(*)())dlsym(cupti, "stand_in_queued"))();
+    auto now = (u32(*)(u64*))dlsym(cupti, "cuptiGetTimestamp");
+    auto ran = (void (*)(u64, const char*, int, u32, u64, u64, u64))dlsym(cupti, "stand_in_ran");
+    work.run = [=, run = std::move(work.run), kernel = work.kind == LAUNCH ? "kernel" : nullptr] {
+        u64 start, end;
+        now(&start), run(), now(&end);
+        ran(token, kernel, 0, 0, start, end, 0);
+    };
+}
+
 static Result enqueue(Stream* stream, Work work) {
     if (stream->capture) return stream->capture->nodes.push_back(std::move(work)), SUCCESS;
+    if (work.kind != OTHER) profile(work);
     stream->queue.push_back(std::move(work));
     stream->queued++;
     return stream->changed.notify_all(), SUCCESS;

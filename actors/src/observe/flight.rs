@@ -14,8 +14,7 @@ use smallvec::SmallVec;
 
 use super::inquiry::Desk;
 use super::report::{Awaited, CallOutcome, CallRecord, Operation, RankReport};
-use super::span::Activity;
-use super::tape::{Event, Tape, now};
+use super::tape::{Event, Kind, Tape, now};
 use crate::nic::{Label, Seat};
 use crate::pipeline::{LaneId, Node, PortId, Realm, Turns};
 
@@ -210,7 +209,7 @@ impl Node {
                 text,
                 lane: call.lane,
                 id: tape.next_id(),
-                ..Activity::call(name).event
+                ..Event::new(Kind::Call, name)
             });
         }
     }

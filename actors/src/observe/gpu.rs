@@ -35,9 +35,8 @@ pub fn flush(last: bool) {
 }
 
 fn record(Work { name, device, stream, start, end, bytes, launcher }: Work) {
-    let (kind, (id, is_cause, peer, lane, text)) =
-        (Kind::Gpu { device: device as u16, stream }, Default::default());
-    let event = Event { kind, name, start, end, id, cause: launcher, is_cause, peer, lane, bytes, text };
+    let kind = Kind::Gpu { device: device as u16, stream };
+    let event = Event { start, end, cause: launcher, bytes, ..Event::new(kind, name) };
     if let Some(tape) = Tape::nearest_to(launcher) {
         tape.push(event);
     }

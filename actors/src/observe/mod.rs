@@ -24,7 +24,7 @@ pub(crate) use self::flight::{FlightId, Subject};
 pub(crate) use self::inquiry::{LANE as INQUIRY_LANE, hear, investigate, start};
 pub use self::inquiry::{survey, timeout_report};
 pub use self::report::{Awaited, CallOutcome, CallRecord, Operation, RankReport, Report};
-pub use self::span::{Activity, Entered, Span, current, on_behalf_of, watch};
+pub use self::span::{Activity, Entered, Span, current, on_behalf_of, serve, watch};
 pub(crate) use self::stages::Stages;
 pub use self::tape::{Event, Kind, Tape, now};
 

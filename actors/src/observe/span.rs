@@ -24,7 +24,7 @@ thread_local! {
 #[derive(Debug)]
 #[must_use]
 pub struct Activity {
-    pub(super) event: Event,
+    event: Event,
     rank: Option<usize>,
     tape: Option<Arc<Tape>>,
     is_hidden: bool,
@@ -34,10 +34,8 @@ pub struct Activity {
 
 impl Activity {
     #[inline]
-    pub(crate) fn new(kind: Kind, name: &'static str) -> Self {
-        let (start, end, id, cause, bytes) = Default::default();
-        let (is_cause, peer, lane, text) = Default::default();
-        let event = Event { kind, name, start, end, id, cause, is_cause, peer, lane, bytes, text };
+    fn new(kind: Kind, name: &'static str) -> Self {
+        let event = Event::new(kind, name);
         Self { event, rank: None, tape: None, is_hidden: false, parent: None }
     }
 
@@ -153,6 +151,17 @@ pub async fn watch<T>(
     std::future::poll_fn(|cx| span.poll(|| call.as_mut().poll(cx))).await
 }
 
+/// Runs `work` in a span of the actor `name`, on behalf of the span that was [`current`] for its `caller`.
+pub async fn serve<T>(name: &'static str, caller: u64, work: impl Future<Output = T>) -> T {
+    let begin = |_entered| Span::begin(|| Activity::actor(name));
+    let (_span, mut work) = (begin(on_behalf_of(caller)), pin!(work));
+    std::future::poll_fn(|cx| {
+        let _entered = on_behalf_of(caller);
+        work.as_mut().poll(cx)
+    })
+    .await
+}
+
 impl Span {
     /// Begins a child of the current `tracing` span. `activity` runs only if somebody may be watching.
     #[inline(always)]
@@ -220,7 +229,9 @@ impl Span {
     pub fn learn(&mut self, peer: Option<usize>, bytes: usize, stamp: u64) {
         if let Some(Live { event, .. }) = self.0.as_deref_mut() {
             (event.peer, event.bytes) = (peer.map(|peer| peer as u32).or(event.peer), bytes as u64);
-            event.cause = if stamp == 0 { event.cause } else { stamp };
+            if stamp != 0 {
+                (event.cause, event.awaits_cause) = (stamp, true);
+            }
         }
     }
 
@@ -254,7 +265,7 @@ impl Live {
         if is_hidden {
             return None;
         }
-        let (op, lane, peer, is_call) = (event.name, event.lane, event.peer, event.kind == Kind::Call);
+        let (op, lane, is_call) = (event.name, event.lane, event.kind == Kind::Call);
         let detail = event.text.as_deref().map(|[detail, _]| detail.as_str());
         // A span's name is fixed when it is compiled. OpenTelemetry's layer takes `otel.name` instead.
         let span = match event.kind {
@@ -262,7 +273,6 @@ impl Live {
                 target: "fanfold", "call", op, rank, lane, detail, peer = Empty, bytes = Empty, error = Empty,
                 traceparent = Empty, remote_parent = Empty, otel.name = op
             ),
-            Kind::Stage => tracing::trace_span!(target: "fanfold", "stage", op, peer),
             _ => tracing::trace_span!(target: "fanfold", parent: None, "actor", actor = op, detail),
         };
         if span.is_disabled() && !has_timeline() && !(is_call && has_recorder()) {

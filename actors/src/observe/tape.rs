@@ -60,6 +60,8 @@ pub struct Event {
     pub cause: u64,
     /// Another span may name this one as its cause.
     pub is_cause: bool,
+    /// Its cause is what ended it, and not what began it.
+    pub awaits_cause: bool,
     pub peer: Option<u32>,
     pub lane: Option<u64>,
     pub bytes: u64,
@@ -68,6 +70,13 @@ pub struct Event {
 }
 
 impl Event {
+    #[inline]
+    pub(super) fn new(kind: Kind, name: &'static str) -> Self {
+        let (start, end, id, cause, bytes) = Default::default();
+        let (is_cause, awaits_cause, peer, lane, text) = Default::default();
+        Self { kind, name, start, end, id, cause, is_cause, awaits_cause, peer, lane, bytes, text }
+    }
+
     fn text_bytes(&self) -> usize {
         self.text.as_deref().map_or(0, |text| size_of_val(text) + text[0].len() + text[1].len())
     }
@@ -150,13 +159,20 @@ impl Tape {
             text.truncate(end.unwrap_or(0));
             text.shrink_to_fit();
         }
+        self.extend([event]);
+    }
+
+    /// Adds events whose text is short, if it is recording.
+    pub(super) fn extend(&self, events: impl IntoIterator<Item = Event>) {
         let mut queue = self.queue.lock();
-        let text_bytes = queue.text_bytes + event.text_bytes();
-        if queue.events.len() >= MOST_EVENTS || text_bytes > MOST_TEXT_BYTES {
-            queue.dropped += 1;
-        } else if queue.users > 0 {
-            queue.text_bytes = text_bytes;
-            queue.events.push_back(event);
+        for event in events {
+            let text_bytes = queue.text_bytes + event.text_bytes();
+            if queue.events.len() >= MOST_EVENTS || text_bytes > MOST_TEXT_BYTES {
+                queue.dropped += 1;
+            } else if queue.users > 0 {
+                queue.text_bytes = text_bytes;
+                queue.events.push_back(event);
+            }
         }
     }
 

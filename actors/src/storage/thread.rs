@@ -14,6 +14,7 @@ use futures::future::LocalBoxFuture;
 use tokio::sync::{Semaphore, mpsc, oneshot};
 
 use super::staging;
+use crate::observe;
 
 /// Enough to keep a network file system or a host's memory channels busy.
 static HELPERS: Semaphore = Semaphore::const_new(16);
@@ -115,9 +116,10 @@ pub(super) fn run<T: Send + 'static, F: Future<Output = Result<T>> + 'static>(
     let (reply, replied) = oneshot::channel();
     match &*ACTOR {
         Ok(actor) => {
-            let job: Job = Box::new(|| {
-                Box::pin(async {
-                    let outcome = work().await;
+            let caller = observe::current();
+            let job: Job = Box::new(move || {
+                Box::pin(async move {
+                    let outcome = observe::serve("storage", caller, work()).await;
                     drop(reply.send(outcome));
                 })
             });
@@ -132,7 +134,11 @@ pub(super) fn run<T: Send + 'static, F: Future<Output = Result<T>> + 'static>(
 pub(super) async fn on_helper<T: Send + 'static>(
     work: impl FnOnce() -> Result<T> + Send + 'static,
 ) -> Result<T> {
-    let _helper = HELPERS.acquire().await;
+    let (_helper, caller) = (HELPERS.acquire().await, observe::current());
+    let work = move || {
+        let _entered = observe::on_behalf_of(caller);
+        work()
+    };
     tokio::task::spawn_blocking(work).await.unwrap_or_else(|_| Err(panicked()))
 }
 

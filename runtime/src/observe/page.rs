@@ -14,7 +14,7 @@ use super::file::SEPARATOR;
 
 /// Tids must differ between ranks, and fit 31 bits. An event that finds no row counts as dropped.
 const MOST_ROWS: u32 = (1 << 31) / Tape::NUMBERS;
-/// Readers round times, so slices keep this many nanoseconds from each other, and arrows from their ends.
+/// Readers round times, so slices keep this many nanoseconds from each other, and marks from their ends.
 const MARGIN: u64 = 2;
 
 /// One rank's part of the trace.
@@ -155,16 +155,15 @@ fn begin(json: &mut Vec<u8>, phase: char, (pid, tid): (u32, u32), time: u64) -> 
 }
 
 fn slice(json: &mut Vec<u8>, row: (u32, u32), event: &Event, (start, end): (u64, u64)) -> io::Result<()> {
-    let &Event { kind, name, id, cause, is_cause, peer, lane, bytes, ref text, .. } = event;
+    let &Event { kind, name, id, cause, is_cause, awaits_cause, peer, lane, bytes, ref text, .. } = event;
     let is_gpu = matches!(kind, Kind::Gpu { .. });
     begin(json, 'X', row, start)?;
     micros(json, "dur", end - start)?;
     field(json, "name", name)?;
-    // A bound arrow can fork, as a call's does to its kernels, but it cannot lead back in time.
     if is_gpu && cause != 0 {
-        write!(json, r#","bind_id":"{cause:#x}","flow_in":true"#)?;
-    } else if kind == Kind::Call && gpu::is_recording() {
-        write!(json, r#","bind_id":"{id:#x}","flow_out":true"#)?;
+        arrow(json, cause, "flow_in")?;
+    } else if is_cause || matches!(kind, Kind::Call | Kind::Actor) && gpu::is_recording() {
+        arrow(json, id, "flow_out")?;
     }
     json.extend_from_slice(br#","args":{"#);
     let first_comma = json.len();
@@ -183,13 +182,19 @@ fn slice(json: &mut Vec<u8>, row: (u32, u32), event: &Event, (start, end): (u64,
         *comma = b' ';
     }
     json.extend_from_slice(b"}}");
-    // A receive may begin before its send, so the arrow leads to its end.
-    for (phase, id, time) in [('s', id * u64::from(is_cause), start + MARGIN), ('f', cause, end - MARGIN)] {
-        if id != 0 && !is_gpu {
-            begin(json, phase, row, time)?;
-            field(json, "id", id)?;
-            json.extend_from_slice(br#","cat":"fanfold","name":"message","bp":"e"}"#);
-        }
+    // Perfetto points an arrow from the slice that began first, and a receive may begin before its send. So
+    // the arrow leads to a mark inside the slice.
+    if cause != 0 && !is_gpu {
+        begin(json, 'X', row, if awaits_cause { end - MARGIN } else { start + MARGIN })?;
+        json.extend_from_slice(br#","dur":0.001,"name":"arrival""#);
+        arrow(json, cause, "flow_in")?;
+        json.push(b'}');
     }
     Ok(())
+}
+
+/// Makes the slice one `end` of the arrows from the span `id`.
+fn arrow(json: &mut Vec<u8>, id: u64, end: &str) -> io::Result<()> {
+    write!(json, r#","bind_id":"{id:#x}""#)?;
+    field(json, end, true)
 }

@@ -4,12 +4,14 @@ use std::ffi::{CStr, c_char};
 use std::process::Command;
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use fanfold::Communicator;
+use fanfold::{Communicator, DeviceBuffer, Gpu};
 use fanfold_actors::observe::{self, Activity, Span};
 use fanfold_tests::processes::Process;
+use fanfold_tests::ranks::each;
 use libloading::Library;
 
 use crate::job::{Job, as_rank, is_rank};
+use crate::timeline::Slice;
 
 const LIBRARY: &str = "libcupti.so.13";
 
@@ -85,6 +87,32 @@ fn kernels_and_copies_are_tied_to_the_calls_that_launched_them() {
             call.start < work.start && work.end < call.end && work.end - work.start == 1000,
             "{call:?} {work:?}"
         );
+    }
+}
+
+#[test]
+fn each_kernel_of_the_stand_in_driver_is_tied_to_its_all_reduce() {
+    if is_rank() {
+        fanfold_tests::driver::load();
+        each(Communicator::local(2).wait().unwrap(), async |comm| {
+            let mut data = DeviceBuffer::<f32>::zeroed(&Gpu::open(0).unwrap(), 1000).unwrap();
+            for _ in 0..3 {
+                comm.all_reduce(&mut data).await.unwrap();
+            }
+        });
+        return;
+    }
+    let job = Job::on_one_host(1);
+    fanfold_tests::driver::folder();
+    Process::start(&mut with_stand_in(&job)).succeeds();
+    let timeline = job.timeline(0);
+    let kernels: Vec<_> = timeline.arrows.iter().filter(|(_, work)| work.name == "kernel").collect();
+    assert_eq!(kernels.len(), timeline.counts::<2>("kernel").iter().sum::<usize>());
+    assert!(kernels.iter().all(|(call, kernel)| call.name == "all_reduce" && call.rank == kernel.rank));
+    // Whichever rank launches it, each round has one.
+    for [first, second] in (0..3).map(|round| [0, 1].map(|rank| timeline.of(rank, "all_reduce")[round])) {
+        let is_its = |call: &Slice| call.event == first.event || call.event == second.event;
+        assert!(kernels.iter().any(|(call, _)| is_its(call)));
     }
 }
 

@@ -45,7 +45,8 @@ impl Timeline {
             end: nanos(&event["ts"]) + nanos(&event["dur"]),
             event: event.clone(),
         };
-        let mut slices: Vec<_> = of("X").map(slice).collect();
+        let (marks, mut slices): (Vec<_>, Vec<_>) =
+            of("X").map(slice).partition(|slice| slice.name == "arrival");
         slices.sort_by_key(|slice| slice.start);
         let mut ends = HashMap::new();
         for slice in &slices {
@@ -55,19 +56,19 @@ impl Timeline {
             );
         }
 
-        let around = |event: &Value| {
-            let is_around = |slice: &&Slice| (slice.start..slice.end).contains(&nanos(&event["ts"]));
-            slices.iter().filter(|slice| slice.event["tid"] == event["tid"]).find(is_around).unwrap().clone()
+        let around = |mark: &Slice| {
+            let is_around = |slice: &&Slice| slice.start < mark.start && mark.end < slice.end;
+            slices.iter().filter(|slice| slice.event["tid"] == mark.event["tid"]).find(is_around).unwrap()
         };
-        let starts: HashMap<_, _> = of("s").map(|start| (start["id"].as_u64(), start)).collect();
-        let mut arrows: Vec<_> =
-            of("f").filter_map(|end| Some((around(starts.get(&end["id"].as_u64())?), around(end)))).collect();
-        for to in slices.iter().filter(|slice| slice.event["flow_in"] == true) {
-            let is_from = |from: &&Slice| {
-                from.event["flow_out"] == true && from.event["bind_id"] == to.event["bind_id"]
-            };
-            arrows.push((slices.iter().find(is_from).unwrap().clone(), to.clone()));
-        }
+        let sources = slices.iter().filter(|slice| slice.event["flow_out"] == true);
+        let sources: HashMap<_, _> = sources.map(|slice| (slice.event["bind_id"].as_str(), slice)).collect();
+        let arrow = |end: &Slice| {
+            let from = sources[&end.event["bind_id"].as_str()];
+            assert!(from.start < end.start, "an arrow leads back in time, from {from:?} to {end:?}");
+            (from.clone(), if end.name == "arrival" { around(end) } else { end }.clone())
+        };
+        let arrows =
+            marks.iter().chain(&slices).filter(|end| end.event["flow_in"] == true).map(arrow).collect();
         Self { slices, arrows, dropped: of("i").map(|note| note["args"]["count"].as_u64().unwrap()).sum() }
     }
 

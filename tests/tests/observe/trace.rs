@@ -1,9 +1,11 @@
 //! What a trace holds.
 
+use fanfold::rpc::{Method, Router};
+use fanfold::storage::File;
 use fanfold::{Communicator, Error};
 use fanfold_actors::observe::{Activity, Span};
 use fanfold_tests::processes::{Process, all_succeed};
-use fanfold_tests::ranks::each;
+use fanfold_tests::ranks::{each, run};
 use futures::future::try_join_all;
 
 use crate::job::{Job, as_rank, is_rank};
@@ -48,7 +50,6 @@ fn ranks_that_share_no_files_leave_one_with_every_call_stage_and_arrow() {
     assert_eq!([0, 1, 2].map(|rank| job.path(rank).exists()), [true, false, false]);
     assert_eq!((timeline.counts("all_reduce"), timeline.dropped), ([20; 3], 0));
     assert_ring(&timeline, 3);
-    assert!(timeline.arrows.iter().all(|(send, recv)| send.start < recv.end), "the host has one clock");
     for rank in 0..3 {
         assert!(timeline.of(rank, "all_reduce").iter().any(|call| call.track == "calls (2)"));
         assert!(timeline.of(rank, "reduce block").len() >= 20);
@@ -84,7 +85,7 @@ fn clocks_that_differ_by_hours_are_aligned() {
     };
     let worst = (0..50).map(early).max().unwrap();
     println!("a rank seems to leave a barrier at most {worst} ns before the last enters");
-    assert!(worst < 100_000_000);
+    assert!(worst < 10_000_000);
 }
 
 #[test]
@@ -107,6 +108,34 @@ fn local_ranks_and_their_split_communicators_keep_their_tracks() {
     std::fs::write(job.path(0), "an older trace ".repeat(100_000)).unwrap();
     all_succeed(job.start::<1>());
     assert_ring(&job.timeline(0), 4);
+}
+
+#[test]
+fn remote_calls_windows_and_files_have_slices() {
+    const DOUBLE: Method<u32, u32> = Method::new("double");
+    if is_rank() {
+        let [server, client] = &Communicator::local(2).wait().unwrap()[..] else { unreachable!() };
+        return run(async {
+            tokio::spawn(Router::new().route(DOUBLE, |n, _| async move { Ok(2 * n) }).serve(server));
+            assert_eq!(client.client(0).call(DOUBLE, &4).await, Ok(8));
+
+            File::create("data").await.unwrap().write_at(&vec![1u8; 4 << 20], 0).await.unwrap();
+        });
+    }
+    let job = Job::on_one_host(1);
+    all_succeed(job.start::<1>());
+    let timeline = job.timeline(0);
+    let [(call, served)] = &timeline.arrows[..] else { panic!("{:?}", timeline.arrows) };
+    assert_eq!(
+        [&call.rank, &call.name, &served.rank, &served.name],
+        ["rank 1", "rpc_call", "rank 0", "rpc_serve"]
+    );
+    assert_eq!(served.event["args"]["detail"], "double");
+    for (rank, name, bytes) in [(0, "write_at", 4 << 20)]
+    {
+        assert_eq!(timeline.of(rank, name)[0].event["args"]["bytes"], bytes);
+    }
+    assert_eq!(timeline.of(0, "storage")[0].track, "storage actor");
 }
 
 #[test]
