@@ -1,6 +1,7 @@
 //! The `fanfold` program.
 
 mod bench;
+mod doctor;
 
 use std::ffi::OsString;
 use std::io::{self, Write};
@@ -9,7 +10,7 @@ use std::process::ExitCode;
 use clap::{Parser, Subcommand};
 use fanfold_cli::{Job, MAX_RANKS};
 
-/// Starts ranks and times collectives.
+/// Starts ranks, times collectives and examines clusters.
 #[derive(Parser)]
 #[command(name = "fanfold", version)]
 struct Arguments {
@@ -32,6 +33,9 @@ enum Command {
     /// Check and time an operation, on ranks of its own or a launcher's
     #[command(after_help = "Example: fanfold bench all_reduce 8 16K 4M -n 4 --memory host")]
     Bench(bench::Options),
+    /// Report the hosts, the paths between ranks and their speeds, and what to change
+    #[command(after_help = "Example: srun -N 4 fanfold doctor")]
+    Doctor(doctor::Options),
 }
 
 fn parse_ranks(text: &str) -> Result<usize, String> {
@@ -45,6 +49,7 @@ fn main() -> ExitCode {
             Job { world: ranks, program: command.remove(0), arguments: command, prefixed: true }.run()
         }
         Command::Bench(options) => bench::run(&options),
+        Command::Doctor(options) => doctor::run(&options),
     };
     outcome.unwrap_or_else(|error| {
         // One write, because ranks may share the stream.

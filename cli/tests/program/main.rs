@@ -1,6 +1,7 @@
 //! The `fanfold` program, run as its users run it.
 
 mod bench;
+mod doctor;
 mod ending;
 mod run;
 
