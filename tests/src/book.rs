@@ -12,4 +12,4 @@ macro_rules! pages {
 #[doc = include_str!("../../README.md")]
 mod readme {}
 
-pages!(failures gpus joining plans start);
+pages!(failures gpus joining plans start tracing);
