@@ -10,7 +10,7 @@ use super::pairs::{Pair, Spread, by_path};
 use super::process::{Process, TRANSPORTS};
 
 /// A link to each rank, which an all-to-all or a `shrink` opens, and room for the application's files.
-const DESCRIPTORS_PER_RANK: u64 = 2;
+const DESCRIPTORS_PER_RANK: u64 = 3;
 const SPARE_DESCRIPTORS: u64 = 256;
 /// From this speed up, a core cannot keep up with packets of the usual size.
 const FAST_MEGABITS: u32 = 25_000;

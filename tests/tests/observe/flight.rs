@@ -90,6 +90,7 @@ fn a_timeout_leaves_a_report_that_leads_to_the_rank_at_fault() {
             };
         }
         let report = comms[0].timeout_report().wait().unwrap().unwrap();
+        println!("{report}");
         assert!(report.ranks.len() <= 17 && report.unanswered.is_empty(), "{report}");
         assert!(report.suspects().contains(&last) && !report.suspects().contains(&1), "{report}");
         assert!(report.to_string().contains("in barrier #0 for rank 1 (nothing heard)"), "{report}");

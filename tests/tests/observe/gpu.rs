@@ -91,7 +91,7 @@ fn kernels_and_copies_are_tied_to_the_calls_that_launched_them() {
 }
 
 #[test]
-fn each_kernel_of_the_stand_in_driver_is_tied_to_its_all_reduce() {
+fn each_kernel_of_the_stand_in_driver_is_tied_to_its_call() {
     if is_rank() {
         fanfold_tests::driver::load();
         each(Communicator::local(2).wait().unwrap(), async |comm| {
@@ -99,6 +99,10 @@ fn each_kernel_of_the_stand_in_driver_is_tied_to_its_all_reduce() {
             for _ in 0..3 {
                 comm.all_reduce(&mut data).await.unwrap();
             }
+            let stream = cudarc::driver::CudaContext::new(0).unwrap().new_stream().unwrap();
+            let queue = comm.on_stream(&stream).await.unwrap();
+            queue.all_reduce(&mut data, fanfold::ReduceOp::Sum).unwrap();
+            stream.synchronize().unwrap();
         });
         return;
     }
@@ -108,7 +112,8 @@ fn each_kernel_of_the_stand_in_driver_is_tied_to_its_all_reduce() {
     let timeline = job.timeline(0);
     let kernels: Vec<_> = timeline.arrows.iter().filter(|(_, work)| work.name == "kernel").collect();
     assert_eq!(kernels.len(), timeline.counts::<2>("kernel").iter().sum::<usize>());
-    assert!(kernels.iter().all(|(call, kernel)| call.name == "all_reduce" && call.rank == kernel.rank));
+    assert!(kernels.iter().all(|(call, kernel)| call.rank == kernel.rank));
+    assert_eq!(kernels.iter().filter(|(call, _)| call.name == "enqueue").count(), 2);
     // Whichever rank launches it, each round has one.
     for [first, second] in (0..3).map(|round| [0, 1].map(|rank| timeline.of(rank, "all_reduce")[round])) {
         let is_its = |call: &Slice| call.event == first.event || call.event == second.event;

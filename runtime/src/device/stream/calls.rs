@@ -1,5 +1,6 @@
 //! The collectives on a stream. Each checks its arguments and enqueues one call.
 
+use fanfold_actors::observe::{Activity, Span};
 use fanfold_core::Collective::{
     self, AllGather, AllReduce, AllToAll, Barrier, Broadcast, Gather, Reduce, ReduceScatter, Scatter,
 };
@@ -170,8 +171,14 @@ impl StreamCommunicator {
             (description.op, description.root) = (op, root as u32);
             let ends = place(&self.0.target)?;
             let addresses = self.measure(&mut description, &ends)?;
+            let mut span = Span::begin(|| {
+                let activity = Activity::call("enqueue").on(self.0.health.comm.node()).detail(description);
+                activity.bytes(description.count as usize * size_of::<T>())
+            });
             // SAFETY: the lengths have been checked. Dropping `ends` makes whatever frees the memory wait.
-            unsafe { self.0.enqueue(description, addresses, carry::<T>) }
+            let outcome = span.within(|| unsafe { self.0.enqueue(description, addresses, carry::<T>) });
+            span.end(outcome.as_ref().err());
+            outcome
         })
     }
 
