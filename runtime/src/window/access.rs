@@ -4,6 +4,7 @@ use std::marker::PhantomData;
 use std::mem::replace;
 use std::task::{Context, Poll, ready};
 
+use fanfold_actors::observe::{self, Activity};
 use fanfold_actors::pipeline::reach::{Atomic, Direction, Held, Local, Run, Runs};
 use fanfold_core::{Element, Error, Result, WindowError};
 use futures::FutureExt;
@@ -62,6 +63,14 @@ fn granted_run<T>(held: &Held, start: usize, count: usize) -> Result<Run> {
     run_of::<T>(start, count, len).map_err(|(start, end)| WindowError::OutOfRange { start, end, len }.into())
 }
 
+fn activity(name: &'static str, held: &Held, bytes: usize) -> Activity {
+    let activity = Activity::call(name).bytes(bytes);
+    match held.owner() {
+        Some((node, owner)) => activity.on(node).peer(owner),
+        None => activity,
+    }
+}
+
 /// The future of a put or a get.
 ///
 /// # Cancel safety
@@ -95,6 +104,7 @@ impl<'a, T: Element> Transfer<'a, T> {
     fn drive(&mut self, cx: &mut Context<'_>) -> Poll<Result<()>> {
         let (held, direction) = (self.held, self.direction);
         if let Progress::Fresh((Local::Host(buffers), Target::At(at))) = &mut self.progress
+            && !observe::is_on()
             && held.transfer_at_once(direction, buffers, at.saturating_mul(size_of::<T>()))
         {
             // It holds only borrows, and dropping it would be a call.
@@ -117,7 +127,11 @@ impl<'a, T: Element> Transfer<'a, T> {
             local_runs.push(run_of::<T>(span.local, span.len, len).map_err(outside)?);
             runs.push(granted_run::<T>(held, span.remote, span.len)?);
         }
-        held.transfer(direction, local, local_runs, runs).await
+        let (name, bytes) = (if direction == Direction::Put { "put" } else { "get" }, || {
+            spans.iter().map(|span| span.len * size_of::<T>()).sum()
+        });
+        observe::watch(|| activity(name, held, bytes()), held.transfer(direction, local, local_runs, runs))
+            .await
     }
 }
 
@@ -145,13 +159,16 @@ impl<'a, T: Element> Fetch<'a, T> {
     fn drive(&mut self, cx: &mut Context<'_>) -> Poll<Result<T>> {
         let held = self.held;
         if let Progress::Fresh((at, atomic)) = self.progress
+            && !observe::is_on()
             && let Some(before) = held.change_at_once(at.saturating_mul(size_of::<T>()), atomic)
         {
             self.progress = Progress::Finished;
             return Poll::Ready(Ok(bytemuck::cast(before)));
         }
         let change = |(at, atomic)| {
-            async move { held.change(granted_run::<T>(held, at, 1)?.offset, atomic).await }.boxed()
+            let name = if let Atomic::Add(_) = atomic { "fetch_add" } else { "compare_swap" };
+            let change = async move { held.change(granted_run::<T>(held, at, 1)?.offset, atomic).await };
+            observe::watch(move || activity(name, held, size_of::<T>()), change).boxed()
         };
         Poll::Ready(ready!(self.progress.go_on(cx, change)).map(bytemuck::cast))
     }

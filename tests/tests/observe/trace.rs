@@ -2,7 +2,7 @@
 
 use fanfold::rpc::{Method, Router};
 use fanfold::storage::File;
-use fanfold::{Communicator, Error};
+use fanfold::{Access, Communicator, Error, HostBuffer, Window};
 use fanfold_actors::observe::{Activity, Span};
 use fanfold_tests::processes::{Process, all_succeed};
 use fanfold_tests::ranks::{each, run};
@@ -119,6 +119,13 @@ fn remote_calls_windows_and_files_have_slices() {
             tokio::spawn(Router::new().route(DOUBLE, |n, _| async move { Ok(2 * n) }).serve(server));
             assert_eq!(client.client(0).call(DOUBLE, &4).await, Ok(8));
 
+            let window = Window::new(HostBuffer::<u64>::zeroed(8).unwrap()).unwrap();
+            let grant = window.grant(.., Access::Write).unwrap();
+            let remote = client.open(&server.ticket(&grant, 1).unwrap()).await.unwrap();
+            remote.put(&[7, 8], 1).await.unwrap();
+            remote.get(&mut [0; 3], 1).await.unwrap();
+            assert_eq!(remote.fetch_add(2, 1).await, Ok(8));
+
             File::create("data").await.unwrap().write_at(&vec![1u8; 4 << 20], 0).await.unwrap();
         });
     }
@@ -131,7 +138,7 @@ fn remote_calls_windows_and_files_have_slices() {
         ["rank 1", "rpc_call", "rank 0", "rpc_serve"]
     );
     assert_eq!(served.event["args"]["detail"], "double");
-    for (rank, name, bytes) in [(0, "write_at", 4 << 20)]
+    for (rank, name, bytes) in [(1, "put", 16), (1, "get", 24), (1, "fetch_add", 8), (0, "write_at", 4 << 20)]
     {
         assert_eq!(timeline.of(rank, name)[0].event["args"]["bytes"], bytes);
     }
