@@ -90,7 +90,9 @@ def main() -> None:
         for name in QUERIES:
             if found[name] != expected[name]:
                 extra, missing = found[name] - expected[name], expected[name] - found[name]
-                sys.exit(f"{path.name}: {name}: Perfetto adds {list(extra)[:5]}, and lacks {list(missing)[:5]}")
+                sys.exit(
+                    f"{path.name}: {name}: Perfetto adds {list(extra)[:5]}, and lacks {list(missing)[:5]}"
+                )
         totals.update(traces=1, slices=found["slices"].total(), arrows=found["arrows"].total())
     print(f"Perfetto {PAGE.name} read {dict(totals)}")
     if not totals["arrows"]:
