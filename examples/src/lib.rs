@@ -1,5 +1,6 @@
 //! What the programs in the `examples` folder share.
 
+mod memory;
 mod roles;
 
 use std::io::{self, Write};
@@ -9,7 +10,8 @@ use anyhow::Result;
 use fanfold_cli::Job;
 pub use fanfold_cli::is_rank;
 
-pub use self::roles::{Process, Scheduler, role};
+pub use self::memory::{Host, Memory, gpu_for};
+pub use self::roles::{Process, Scheduler, crash, role};
 
 /// Runs `rank_main` if a launcher started this process, and otherwise starts `world` copies of the
 /// program that do. A program that is always started by a launcher needs only `#[tokio::main]`.

@@ -2,10 +2,12 @@
 
 use std::env;
 use std::io::{BufRead, BufReader, Read};
+use std::os::unix::process::ExitStatusExt;
 use std::process::{Child, Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
-use rustix::process::{Signal, set_parent_process_death_signal};
+use fanfold::Builder;
+use rustix::process::{Signal, getpid, kill_process, set_parent_process_death_signal};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -16,6 +18,12 @@ pub fn role<R: DeserializeOwned>() -> Result<Option<R>> {
     let Ok(role) = env::var(ROLE) else { return Ok(None) };
     set_parent_process_death_signal(Some(Signal::KILL))?;
     Ok(Some(serde_json::from_str(&role)?))
+}
+
+/// Dies as if the kernel had killed it: no destructor runs, and no peer is told.
+pub fn crash() -> ! {
+    kill_process(getpid(), Signal::KILL).expect("a process may signal itself");
+    unreachable!("it has been killed")
 }
 
 /// Starts copies of the running program, with its arguments and with a secret that only they hold.
@@ -29,6 +37,11 @@ impl Scheduler {
         let mut secret = [0; 16];
         rustix::rand::getrandom(&mut secret, rustix::rand::GetRandomFlags::empty())?;
         Ok(Self { secret: u128::from_le_bytes(secret) })
+    }
+
+    /// The settings with which this process can connect to those that it has started.
+    pub fn settings(&self) -> Builder {
+        Builder::default().secret(self.secret.to_string())
     }
 
     /// The command for a process whose [`role`] this is.
@@ -68,6 +81,13 @@ impl Process {
     pub fn finish(mut self) -> Result<()> {
         let status = self.0.wait()?;
         ensure!(status.success(), "a process failed: {status}");
+        Ok(())
+    }
+
+    /// Waits for it to [`crash`].
+    pub fn killed(mut self) -> Result<()> {
+        let status = self.0.wait()?;
+        ensure!(status.signal() == Some(Signal::KILL.as_raw()), "a process ended too soon: {status}");
         Ok(())
     }
 }

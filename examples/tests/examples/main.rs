@@ -3,6 +3,8 @@
 mod average_checkpoints;
 mod checkpoint;
 mod elastic_training;
+mod kv_transfer;
+mod parameter_server;
 
 use std::collections::HashSet;
 use std::env;
