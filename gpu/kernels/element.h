@@ -124,7 +124,7 @@ template <class E, class Access> struct Values {
 
     INLINE Access narrow() const {
         if constexpr (SHIFTED) {
-            Vector words = {};
+            Access words = {};
             EACH words[i * BITS / 32] |= (E::narrow(at[i]) & ((1u << BITS) - 1)) << i * BITS % 32;
             return words;
         } else {

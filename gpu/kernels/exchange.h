@@ -12,6 +12,14 @@ struct Tiles {
 };
 PER_BLOCK(Tiles, tiles)
 
+// Where the block has got to. In registers it would be spilled around every call.
+struct Progress {
+    u64 start;
+    u32 pass;
+    bool goes_on;
+};
+PER_BLOCK(Progress, progress)
+
 INLINE u64* packets(u32 receiver, u32 sender) {
     return workspace(receiver).packets[self().block][self().round % 2][sender];
 }
@@ -83,9 +91,10 @@ INLINE char* received(const Pass& pass, u32 sender, u64 start) {
     return call().workspaces[call().rank] + stage_offset(sender);
 }
 
-// Runs a round on the tiles at `start`. Returns whether the block now has a job to reduce.
-OUTLINED bool exchange(u32 pass_index, u64 start, u32 element_shift) {
-    const Pass& pass = call().passes[pass_index];
+// Runs a round on the next tiles. Returns whether the block now has a job to reduce.
+OUTLINED bool exchange(u32 element_shift) {
+    const Pass& pass = call().passes[progress().pass];
+    u64 start = progress().start;
     u32 rank = call().rank, from = senders_to_here(pass);
     bool reduces = pass.reduces && from != 0;
     // A thread that seldom has data prepares the job while the others wait for theirs.
@@ -106,27 +115,28 @@ OUTLINED bool exchange(u32 pass_index, u64 start, u32 element_shift) {
     return reduces;
 }
 
-// Ends a round. Returns whether the call goes on.
-OUTLINED bool next_round() {
-    bool goes_on = !has_failed();
+INLINE u64 first_tile() { return u64(block_index()) * call().tile_bytes; }
+INLINE u64 tile_step() { return u64(block_count()) * call().tile_bytes; }
+
+OUTLINED void next_round() {
     barrier();
-    if (thread_index() == 0) count_round(), self().round++;
+    if (thread_index() == 0) {
+        Progress& next = progress();
+        count_round(), self().round++;
+        next.start += tile_step();
+        if (next.start >= call().passes[next.pass].piece_bytes) next.pass++, next.start = first_tile();
+        next.goes_on = next.pass < call().pass_count && !has_failed();
+    }
     barrier();
-    return goes_on;
 }
 
+// Even a call with no data has a round.
 template <class E> INLINE void exchange_kernel(u32 element_shift) {
-    u64 tile = call().tile_bytes, first = block_index() * tile, step = block_count() * tile;
-    bool goes_on = !has_failed();
+    if (thread_index() == 0) progress() = {first_tile(), 0, !has_failed()};
     barrier();
-    ROLLED for (u32 pass = 0; goes_on && pass < call().pass_count; pass++) {
-        // Even a call with no data has a round.
-        u64 start = first;
-        ROLLED do {
-            if (exchange(pass, start, element_shift)) reduce<E>(thread_index(), thread_count());
-            goes_on = next_round();
-            start += step;
-        } while (goes_on && start < call().passes[pass].piece_bytes);
+    ROLLED while (progress().goes_on) {
+        if (exchange(element_shift)) reduce<E>(thread_index(), thread_count());
+        next_round();
     }
-    if (!goes_on) spoil(first, tile, step);
+    if (has_failed()) spoil(first_tile(), call().tile_bytes, tile_step());
 }

@@ -18,6 +18,7 @@ using u16 = unsigned short;
 using u32 = unsigned;
 using u64 = unsigned long long;
 using Vector = u32 __attribute__((vector_size(16)));
+using HalfVector = u32 __attribute__((vector_size(8)));
 
 // Who has to see something in order.
 enum Scope { THIS_GPU, SYSTEM };

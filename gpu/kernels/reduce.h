@@ -23,12 +23,21 @@ struct Job {
 
 PER_BLOCK(Job, job)
 
+template <u32 ELEMENT_BYTES> struct AccessFor {
+    using Type = Vector;
+};
+template <> struct AccessFor<1> {
+    using Type = HalfVector;
+};
+
 // Reads what the hot loop needs once, since any store might be to the job for all the compiler knows.
 template <class E> struct Reducer {
     using Stored = typename E::Stored;
     using Partial = typename E::Partial;
     using One = Values<E, Stored>;
-    using Many = Values<E, Vector>;
+    // Sixteen partial results at each place in the tree would not fit the registers.
+    using Access = typename AccessFor<sizeof(Stored)>::Type;
+    using Many = Values<E, Access>;
     static constexpr bool WIDENS = !E::IS_INTEGER && sizeof(Stored) < sizeof(Partial);
 
     Op op = job().op;
@@ -51,9 +60,9 @@ template <class E> struct Reducer {
     // A leaf of the tree of vectors: up to four sources, loaded together so that their latencies overlap.
     INLINE Many load_quad(u32 first, u64 offset) const {
         u32 left_over = sources - first;
-        Vector loaded[4] = {};
+        Access loaded[4] = {};
         UNROLLED for (u32 i = 0; i < 4; i++) {
-            if (i == 0 || i < left_over) loaded[i] = *(const Vector*)(job().operands[first + i] + offset);
+            if (i == 0 || i < left_over) loaded[i] = *(const Access*)(job().operands[first + i] + offset);
         }
         Many left = Many::widen(loaded[0]);
         if (left_over > 1) left.combine(op, Many::widen(loaded[1]));
@@ -85,9 +94,9 @@ template <class E> struct Reducer {
         }
     }
 
-    template <class Access> INLINE void store(u64 offset, Access result) const {
+    template <class T> INLINE void store(u64 offset, T result) const {
         ROLLED for (u32 target = sources; target < end; target++) {
-            *(Access*)(job().operands[target] + offset) = result;
+            *(T*)(job().operands[target] + offset) = result;
         }
     }
 
@@ -98,9 +107,9 @@ template <class E> struct Reducer {
 
     INLINE void run(Share share) const {
         static_assert(MAX_OPERANDS == 1 << 6, "six levels of sources, or four of quads");
-        u64 head = job().head, vectors = job().vectors, in_vectors = vectors * Many::COUNT;
+        u64 head = job().head, vectors = job().vectors * (sizeof(Vector) / sizeof(Access)), in_vectors = vectors * Many::COUNT;
         SHARED_LOOP(i, share, vectors) {
-            u64 offset = head * sizeof(Stored) + i * sizeof(Vector);
+            u64 offset = head * sizeof(Stored) + i * sizeof(Access);
             finish(offset, tree<Many, 4>((sources + 3) / 4, [&](u32 quad) { return load_quad(4 * quad, offset); }));
         }
         SHARED_LOOP(i, share, job().count - in_vectors) {
