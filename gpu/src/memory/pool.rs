@@ -236,7 +236,7 @@ impl Device {
 /// While one lives, idle memory is freed only on demand.
 ///
 /// Freeing waits for running kernels and can hold up other threads' launches meanwhile. That would be a
-/// deadlock where one rank's kernel waits for that of another rank in the same process.
+/// deadlock if such a kernel waits for a rank that in turn waits for this process.
 pub struct FreesPaused(());
 
 impl FreesPaused {

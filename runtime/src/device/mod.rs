@@ -42,6 +42,14 @@ impl Gpu {
         self.actor().device().name()
     }
 
+    /// Gives the driver back the memory of this GPU's dropped buffers now, for other libraries to use.
+    ///
+    /// It blocks until the GPU's running kernels have ended, and for up to four seconds more if another
+    /// process could have the memory mapped.
+    pub fn release_idle_memory(&self) {
+        self.actor().device().release_idle_memory();
+    }
+
     pub(crate) fn actor(&self) -> &GpuActor {
         &self.0
     }

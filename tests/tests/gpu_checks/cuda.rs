@@ -112,7 +112,7 @@ pub fn cudarc_graphs_replay_on_new_values() {
             std::thread::sleep(std::time::Duration::from_millis(100));
             streams
                 .iter()
-                .for_each(|stream| fanfold_gpu::Device::of_stream(stream).unwrap().release_idle_memory());
+                .for_each(|stream| Gpu::open(stream.context().ordinal()).unwrap().release_idle_memory());
             graphs[0].launch().unwrap();
             assert_same(&download(&slices[0][1]), &[u32::MAX; COUNT]);
         }

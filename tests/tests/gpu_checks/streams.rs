@@ -16,7 +16,7 @@ use super::assert_fails;
 pub struct Rank {
     pub ordered: StreamCommunicator,
     pub gpu: Gpu,
-    pub stream: Stream,
+    _stream: Stream,
 }
 
 /// The three ways in which ranks move their data.
@@ -42,7 +42,7 @@ pub async fn join(comm: &Communicator, ordinal: usize) -> Rank {
     let stream = Stream::new(Device::open(ordinal).unwrap(), Priority::Normal).unwrap();
     // SAFETY: the stream is of that GPU, and is dropped after the communicator.
     let ordered = unsafe { comm.on_raw_stream(&gpu, stream.handle() as _) }.await.unwrap();
-    Rank { ordered, gpu, stream }
+    Rank { ordered, gpu, _stream: stream }
 }
 
 pub fn ranks_within(size: usize, route: Route, timeout: Duration) -> Vec<Rank> {
@@ -313,7 +313,7 @@ pub fn ranks_that_disagree_on_a_stream_are_told_so() {
 
 pub fn a_rank_that_never_calls_on_its_stream_is_named() {
     for (route, count) in [(Route::OneGpu, 50_000), (Route::TwoGpus, 10), (Route::Network, 10)] {
-        let ranks = ranks_within(3, route, Duration::from_millis(300));
+        let ranks = ranks_within(3, route, Duration::from_secs(1));
         let buffers = start_sums(&ranks, &[Some(count), None, Some(count)]);
         for (rank, buffer) in [&ranks[0], &ranks[2]].into_iter().zip(&buffers) {
             let failure = run(rank.ordered.failure());

@@ -88,9 +88,8 @@ impl Communicator {
     ) -> Steps<'_, StreamCommunicator> {
         let split = self.split(0, self.rank());
         Steps::new(async {
-            let mut comm = split.await?;
-            comm.timeout = self.timeout;
-            let (target, health, route, farewell) = on_control_thread(setup::connect(comm, open)).await?;
+            let connecting = setup::connect(split.await?, self.timeout, open);
+            let (target, health, route, farewell) = on_control_thread(connecting).await?;
             let rank = Rank::new(target, health, route, farewell);
             Ok(StreamCommunicator(Arc::new(rank)))
         })

@@ -12,7 +12,7 @@ use tokio::sync::oneshot;
 use super::carrier::{Carrier, Carry};
 use super::data::Target;
 use super::health::Health;
-use super::watch::Farewell;
+use super::watch::{Farewell, Remains};
 
 pub(super) struct Rank {
     pub target: Target,
@@ -94,17 +94,15 @@ impl Rank {
         }
     }
 
-    /// The point in the stream after which no kernel touches the route's memory, if there is one.
-    fn end(&self) -> Option<Event> {
+    /// What graphs that are replayed after the last handle has gone may still touch.
+    fn remains(&self) -> Remains {
         let stream = &self.target.stream;
-        if self.order.lock().was_captured {
-            // Another thread may be replaying a graph on a stream that this one cannot name.
-            if stream.is_per_thread() || stream.is_capturing() != Ok(false) {
-                return None;
-            }
-            self.disarm().ok()?;
+        match self.order.lock().was_captured {
+            false => Remains::Nothing,
+            // Another thread may be replaying one on a stream that this thread cannot name.
+            true if stream.is_per_thread() || stream.is_capturing() != Ok(false) => Remains::Everything,
+            true => self.disarm().map_or(Remains::Everything, |()| Remains::Counters),
         }
-        self.mark().ok()
     }
 }
 
@@ -128,7 +126,7 @@ impl Order {
 
 impl Drop for Rank {
     fn drop(&mut self) {
-        let farewell = Farewell { end: self.end(), was_captured: self.order.get_mut().was_captured };
+        let farewell = Farewell { remains: self.remains(), end: self.mark().ok() };
         self.farewell.take().map(|watcher| watcher.send(farewell));
     }
 }

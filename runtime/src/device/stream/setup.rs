@@ -1,6 +1,7 @@
 //! Finds out whether the ranks can be a team, and gives each what its route needs.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use fanfold_actors::gpu::{DeviceLoan, DeviceRegion, GpuActor, SharedRegion};
 use fanfold_core::{Error, Result};
@@ -61,9 +62,10 @@ async fn agree<T, V: Serialize + DeserializeOwned>(
     Ok(all.map(|all| (kept.expect("no rank failed, so this one did not"), all)))
 }
 
-/// Runs on the control thread.
+/// Runs on the control thread. `timeout` is for the calls to come: starting a driver can take seconds.
 pub(super) async fn connect(
-    comm: Communicator,
+    mut comm: Communicator,
+    timeout: Duration,
     open: impl FnOnce() -> Result<Target> + Send + 'static,
 ) -> Result<(Target, Arc<Health>, Route, oneshot::Sender<Farewell>)> {
     let (rank, world) = (comm.rank(), comm.world_size());
@@ -85,9 +87,10 @@ pub(super) async fn connect(
     let ((target, gpu, status, paused), cards) = agree(&comm, opened.await).await?.map_err(blame)?;
     refuse_shared_streams(&cards)?;
 
-    let shares_process = cards.iter().filter(|card| card.process == cards[rank].process).count() > 1;
     let mut holdings = Holdings::default();
-    let team = form_team(&comm, &gpu, &cards, &status, &mut holdings).await?;
+    let team = form_team(&comm, &gpu, &cards, &status, timeout, &mut holdings).await?;
+    let patient = comm.clone();
+    comm.timeout = timeout;
     let health = Arc::new(Health::new(comm, status, if team.is_ok() { world } else { 0 }));
     let (route, workspace) = match team {
         Ok((team, workspace)) => (Route::Team(team), Some(workspace)),
@@ -95,12 +98,12 @@ pub(super) async fn connect(
             tracing::info!(rank, reason, "calls on a stream go through pinned host memory");
             let (gpu, shared) = (gpu.clone(), health.clone());
             let started = blocking(move || Ok((Carrier::start(&gpu, shared, reason)?, ())));
-            let ((carrier, memory), _) = agree(&health.comm, started.await).await?.map_err(blame)?;
+            let ((carrier, memory), _) = agree(&patient, started.await).await?.map_err(blame)?;
             holdings = Holdings { memory, ..Holdings::default() };
             (Route::Carried(carrier), None)
         }
     };
-    holdings.frees_paused = shares_process.then_some(paused);
+    holdings.frees_paused = Some(paused);
     let (leave, farewell) = oneshot::channel();
     tokio::spawn(
         Watcher { health: health.clone(), device: gpu.device(), holdings, workspace, farewell }.run(),
@@ -126,6 +129,7 @@ async fn form_team(
     gpu: &GpuActor,
     cards: &[Card],
     status: &Status,
+    timeout: Duration,
     holdings: &mut Holdings,
 ) -> Result<Result<(Team, DeviceLoan), String>> {
     let (rank, own, topology) = (comm.rank(), cards[comm.rank()], comm.node().planner().topology());
@@ -168,7 +172,7 @@ async fn form_team(
         Ok((cards.iter().zip(&offers).enumerate().map(open).collect::<Result<(Vec<_>, Vec<_>)>>()?, ()))
     });
     Ok(agree(comm, opened.await).await?.map_err(reason).map(|((workspaces, memory), _)| {
-        let (status, timeout) = (status.address(), comm.timeout);
+        let status = status.address();
         let team =
             Team { rank, workspaces, status, counters: counters.address(), blocks, is_direct, timeout };
         *holdings = Holdings { memory, counters: Some(counters), blocks: Some(claim), frees_paused: None };

@@ -21,9 +21,17 @@ const LOOK_EVERY: Duration = Duration::from_millis(100);
 
 /// What the last handle leaves behind.
 pub(super) struct Farewell {
-    /// After it no kernel needs more than the counters. Without it, the memory must stay for ever.
+    pub remains: Remains,
+    /// The end of the calls that were enqueued. Without it, all memory must stay for ever.
     pub end: Option<Event>,
-    pub was_captured: bool,
+}
+
+/// What must stay for ever, for graphs that are replayed later.
+#[derive(PartialEq)]
+pub(super) enum Remains {
+    Nothing,
+    Counters,
+    Everything,
 }
 
 /// What a rank's own kernels need.
@@ -112,14 +120,15 @@ async fn look_at_gpu(device: &'static Device) -> Result<()> {
 /// Lets go of the holdings once the handles are gone and the kernels have ended, if that can be known.
 async fn release(health: Arc<Health>, holdings: Holdings, farewell: oneshot::Receiver<Farewell>) -> bool {
     // With no farewell, no handle was ever made.
-    let Ok(Farewell { end, was_captured }) = farewell.await else { return true };
+    let Ok(Farewell { remains, end }) = farewell.await else { return true };
     let released = spawn_blocking(move || {
         let Holdings { memory, counters, blocks: _blocks, frees_paused: _paused } = holdings;
         let have_ended = end.is_some_and(|end| end.wait().map_err(|error| health.fail(error)).is_ok());
-        match (have_ended, was_captured) {
-            (false, _) => std::mem::forget((memory, counters, health)),
-            (true, true) => std::mem::forget(counters),
-            (true, false) => {}
+        let have_ended = have_ended && remains != Remains::Everything;
+        if !have_ended {
+            std::mem::forget((memory, counters, health));
+        } else if remains == Remains::Counters {
+            std::mem::forget(counters);
         }
         have_ended
     });
