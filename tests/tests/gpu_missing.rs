@@ -13,7 +13,7 @@ const CHILD: &str = "FANFOLD_TEST_OPEN_GPU";
 fn open_with(variables: &[(&str, &OsStr)]) -> String {
     let output = Command::new(std::env::current_exe().unwrap())
         .args(["--exact", "no_visible_gpu_is_an_error", "--nocapture"])
-        .env(CHILD, "1")
+        .envs([(CHILD, "1"), ("HIP_VISIBLE_DEVICES", "-1")])
         .envs(variables.iter().copied())
         .output()
         .unwrap();
@@ -32,6 +32,11 @@ fn no_visible_gpu_is_an_error() {
     // This machine as it is, with a driver or without.
     let message = open_with(&[hidden]);
     assert!(message.starts_with("GPU 0: ") && message.contains("NVIDIA driver"), "{message}");
+    assert_eq!(
+        message.contains("could not start the AMD driver: hipError"),
+        cfg!(feature = "hip"),
+        "{message}"
+    );
 
     let message = open_with(&[hidden, ("LD_LIBRARY_PATH", driver::folder().as_ref())]);
     assert!(message.contains("CUDA_ERROR_NO_DEVICE"), "{message}");
