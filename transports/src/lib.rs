@@ -12,6 +12,7 @@ mod reachability;
 mod shm;
 #[cfg(feature = "sim")]
 pub mod sim;
+mod splice;
 mod tcp;
 mod tls;
 mod unforked;

@@ -33,6 +33,12 @@ pub trait Link: Send {
     /// Takes a whole frame, or returns false if there is no room. Keeps no reference to `payload`.
     fn send(&mut self, header: &Header, payload: View<'_>) -> io::Result<bool>;
 
+    /// Like [`Self::send`], for a payload at `offset` of the heap, from where the kernel may send it later.
+    /// The peer gets what those bytes hold when it reads the frame.
+    fn send_kept(&mut self, header: &Header, payload: View<'_>, _offset: u64) -> io::Result<bool> {
+        self.send(header, payload)
+    }
+
     /// Pushes out what `send` took, and tells a sleeping peer what has been sent or consumed. Returns
     /// true once the last frame would arrive even if this process exited.
     fn flush(&mut self) -> io::Result<bool>;

@@ -10,6 +10,7 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendAncillaryBuffer, SendFlags};
 
+use crate::splice::Splice;
 use crate::tls::Records;
 use crate::{Header, Interest, Link, Ringer, TlsStream, Unforked, parting, reachability};
 
@@ -37,6 +38,8 @@ pub struct TcpLink {
     /// The part of the last frame that the socket has not taken yet is `tail[tail_sent..]`.
     tail: Vec<u8>,
     tail_sent: usize,
+    /// What follows the tail, if that frame's payload was kept in the heap.
+    splice: Option<Splice>,
     /// Received bytes are `inbox[start..end]`. A frame is moved to `origin`, which is aligned.
     inbox: Box<[u8]>,
     origin: usize,
@@ -71,6 +74,7 @@ impl TcpLink {
             ringer,
             tail: Vec::new(),
             tail_sent: 0,
+            splice: None,
             inbox,
             origin,
             start: 0,
@@ -135,6 +139,13 @@ impl TcpLink {
     }
 }
 
+fn prefix(header: &Header, payload: View<'_>) -> Prefix {
+    let mut prefix = Prefix::default();
+    prefix[..LENGTH_WORD].copy_from_slice(header);
+    prefix[LENGTH_WORD] = payload.len() as u64;
+    prefix
+}
+
 /// Maps "not now" to zero bytes.
 fn moved(outcome: Result<usize, Errno>) -> io::Result<usize> {
     match outcome {
@@ -186,9 +197,7 @@ impl Link for TcpLink {
         if !self.flush()? {
             return Ok(false);
         }
-        let mut prefix = Prefix::default();
-        prefix[..LENGTH_WORD].copy_from_slice(header);
-        prefix[LENGTH_WORD] = payload.len() as u64;
+        let prefix = prefix(header, payload);
         let prefix = bytemuck::bytes_of(&prefix);
         if self.records.is_some() {
             // SAFETY: this thread writes only to the link's own memory meanwhile.
@@ -210,6 +219,18 @@ impl Link for TcpLink {
         self.flush().map(|_| true)
     }
 
+    fn send_kept(&mut self, header: &Header, payload: View<'_>, offset: u64) -> io::Result<bool> {
+        if !self.flush()? {
+            return Ok(false);
+        }
+        self.splice = self.records.is_none().then(|| Splice::new(offset, payload.len()).ok()).flatten();
+        if self.splice.is_none() {
+            return self.send(header, payload);
+        }
+        self.tail.extend_from_slice(bytemuck::bytes_of(&prefix(header, payload)));
+        self.flush().map(|_| true)
+    }
+
     fn flush(&mut self) -> io::Result<bool> {
         // A frame that was read ahead has left the socket, which therefore rings no bell for it.
         if self.armed && self.has_read_ahead() {
@@ -219,9 +240,17 @@ impl Link for TcpLink {
         if self.tail.is_empty() {
             return Ok(true);
         }
-        self.tail_sent +=
-            self.sent(rustix::net::send(&self.socket, &self.tail[self.tail_sent..], SendFlags::NOSIGNAL))?;
-        if self.tail_sent == self.tail.len() {
+        if self.tail_sent < self.tail.len() {
+            let more = if self.splice.is_some() { SendFlags::MORE } else { SendFlags::empty() };
+            let rest = &self.tail[self.tail_sent..];
+            self.tail_sent += self.sent(rustix::net::send(&self.socket, rest, SendFlags::NOSIGNAL | more))?;
+        }
+        if let Some(splice) = self.splice.as_mut().filter(|_| self.tail_sent == self.tail.len()) {
+            let outcome = splice.send(&self.socket);
+            self.splice.take_if(|splice| splice.is_done());
+            self.sent(outcome)?;
+        }
+        if self.tail_sent == self.tail.len() && self.splice.is_none() {
             self.tail.clear();
             self.tail_sent = 0;
         }

@@ -45,6 +45,16 @@ impl Port {
     /// Sends as much of `payload` as fits in a frame and is allowed, and returns how much.
     #[inline]
     pub fn send(&mut self, seat: Seat, payload: Payload<'_>) -> usize {
+        self.send_part(seat, payload, None)
+    }
+
+    /// Like [`Self::send`], for `bytes` at `offset` of the heap that stay unchanged until the peer has answered.
+    pub fn send_kept(&mut self, seat: Seat, bytes: View<'_>, offset: u64) -> usize {
+        self.send_part(seat, Payload { bytes, heap_offset: None }, Some(offset))
+    }
+
+    #[inline(always)]
+    fn send_part(&mut self, seat: Seat, payload: Payload<'_>, kept: Option<u64>) -> usize {
         let must_queue = self.channels[seat].out.hitch == Hitch::Queue;
         let lent = payload.heap_offset.filter(|_| {
             !must_queue
@@ -74,9 +84,12 @@ impl Port {
         let kind = if allowed >= out.total { Kind::Paid } else { Kind::Unpaid };
         let may_queue = len <= SMALL_BYTES || must_queue;
         let frame = Frame { charge, ..self.frame(seat, kind) };
-        let is_sent = match lent {
-            Some(offset) => self.transmit_lent(frame, offset, len),
-            None => self.transmit(frame, payload.bytes.part(0, len), may_queue),
+        let is_sent = match (lent, kept) {
+            (Some(offset), _) => self.transmit_lent(frame, offset, len),
+            (None, Some(offset)) if !may_queue => {
+                self.transmit_kept(frame, payload.bytes.part(0, len), offset)
+            }
+            (None, _) => self.transmit(frame, payload.bytes.part(0, len), may_queue),
         };
         if !is_sent {
             self.channels[seat].out.hitch = Hitch::Room;
@@ -189,6 +202,20 @@ impl Port {
         }
         self.accept(frame);
         true
+    }
+
+    fn transmit_kept(&mut self, frame: Frame, payload: View<'_>, offset: u64) -> bool {
+        let header = Frame { released: self.budget.released(), ..frame }.encode();
+        let is_sent = self.gone.is_none()
+            && self.empty_outbox()
+            && self
+                .link
+                .as_mut()
+                .is_some_and(|link| link.send_kept(&header, payload, offset).unwrap_or(false));
+        if is_sent {
+            self.accept(frame);
+        }
+        is_sent
     }
 
     fn transmit_lent(&mut self, frame: Frame, offset: u64, len: usize) -> bool {
