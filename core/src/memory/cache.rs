@@ -2,6 +2,8 @@
 
 use std::arch::asm;
 
+use crate::{View, ViewMut};
+
 /// Starts to fetch the cache line at `address` for writing, so that a later store need not wait.
 #[inline(always)]
 pub fn prefetch_to_write<T>(address: *const T) {
@@ -19,29 +21,65 @@ pub fn prefetch_to_write<T>(address: *const T) {
 /// # Safety
 /// `source` must be readable and `target` writable for `len` bytes, and they must not overlap.
 pub unsafe fn copy_around_cache(source: *const u8, target: *mut u8, len: usize) {
-    #[cfg(target_arch = "x86_64")]
-    if std::is_x86_feature_detected!("avx") {
-        // SAFETY: the caller's conditions, on a processor with AVX.
-        return unsafe { stream(source, target, len) };
-    }
     // SAFETY: the caller's conditions.
-    unsafe { target.copy_from_nonoverlapping(source, len) }
+    unsafe {
+        let (source, target) = (View::from_raw(source, len), ViewMut::from_raw(target, len));
+        copy_pieces_around_cache([Piece { source, target, next: View::EMPTY }].into_iter())
+    }
 }
 
+/// One copy of a list.
+#[derive(Clone, Copy, Debug)]
+pub struct Piece<'a> {
+    /// What is copied.
+    pub source: View<'a>,
+    /// Its first bytes are overwritten.
+    pub target: ViewMut<'a>,
+    /// The source of the copy after this one, which the hardware could not have guessed.
+    pub next: View<'a>,
+}
+
+/// Copies each piece without bringing its target into the cache, and fetches the next source meanwhile.
+///
+/// # Safety
+/// No target may overlap a source, and the iterator must not touch the targets.
+pub unsafe fn copy_pieces_around_cache<'a>(pieces: impl Iterator<Item = Piece<'a>>) {
+    #[cfg(target_arch = "x86_64")]
+    if std::is_x86_feature_detected!("avx") {
+        // SAFETY: the caller's conditions, on a processor with AVX. The fence orders the stores before any
+        // other access.
+        return unsafe {
+            pieces.for_each(|piece| stream(piece));
+            std::arch::x86_64::_mm_sfence()
+        };
+    }
+    pieces.for_each(|piece| piece.target.write(piece.source));
+}
+
+/// # Safety
+/// The source and the target must not overlap, and a fence must follow before the target is touched.
 #[cfg(target_arch = "x86_64")]
 #[target_feature(enable = "avx")]
-unsafe fn stream(source: *const u8, target: *mut u8, len: usize) {
-    use std::arch::x86_64::{_mm_sfence, _mm256_loadu_si256, _mm256_stream_si256};
+unsafe fn stream(Piece { source, target, next }: Piece<'_>) {
+    use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch, _mm256_loadu_si256, _mm256_stream_si256};
+    let len = source.len();
+    let (source, target) = (source.as_ptr(), target.part(0, len).as_mut_ptr());
     let start = target.align_offset(64).min(len);
     let end = len - (len - start) % 64;
-    // SAFETY: all three parts lie within `len`, the middle one is aligned in the target, and the fence
-    // orders its stores before any other access.
+    // SAFETY: all three parts lie within `len`, and the middle one is aligned in the target.
     unsafe {
         target.copy_from_nonoverlapping(source, start);
-        for offset in (start..end).step_by(32) {
-            _mm256_stream_si256(target.add(offset).cast(), _mm256_loadu_si256(source.add(offset).cast()));
+        for line in (start..end).step_by(64) {
+            if line - start < next.len() {
+                _mm_prefetch::<_MM_HINT_T0>(next.as_ptr().add(line - start).cast());
+            }
+            for offset in [line, line + 32] {
+                _mm256_stream_si256(target.add(offset).cast(), _mm256_loadu_si256(source.add(offset).cast()));
+            }
         }
-        _mm_sfence();
+        if let Some(last) = next.len().min(len).checked_sub(1) {
+            _mm_prefetch::<_MM_HINT_T0>(next.as_ptr().add(last).cast());
+        }
         target.add(end).copy_from_nonoverlapping(source.add(end), len - end);
     }
 }

@@ -7,11 +7,13 @@
 //! The owner looks at each counter with a read-modify-write. Whoever enters after that has therefore
 //! synchronised with it, and finds the gate shut.
 //!
+//! A reader need not pass it. It looks at the key before and after, as with a seqlock.
+//!
 //! `tests/tests/windows/models.rs` compiles this file with loom's atomics, so take them from the parent.
 
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 
-use super::{AtomicU32, AtomicU64};
+use super::{AtomicU32, AtomicU64, fence};
 
 /// See the [module](self). All zeroes is a gate that is shut and empty.
 #[derive(Debug, Default)]
@@ -41,6 +43,14 @@ impl Gate {
     /// Lets nobody else in.
     pub fn shut(&self) {
         self.key.store(0, Relaxed);
+        fence(Release);
+    }
+
+    /// Whether it is open for `key`. If so, nothing that was read before saw a write made after shutting.
+    #[inline(always)]
+    pub fn is_open(&self, key: u64) -> bool {
+        fence(Acquire);
+        self.key.load(Acquire) == key
     }
 
     /// Whether all have left since it was shut. If so, all that they did can be seen.

@@ -12,11 +12,11 @@ mod lease;
 mod mapping;
 mod owned;
 
-use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::sync::atomic::{AtomicU32, AtomicU64, fence};
 
 pub use borrowed::{Borrowed, BorrowedMut, Buffers, Side};
 pub(crate) use cache::copy_around_cache;
-pub use cache::prefetch_to_write;
+pub use cache::{Piece, copy_pieces_around_cache, prefetch_to_write};
 pub use gate::{Gate, Pass};
 pub use heap::{Loan, attached, heap_file};
 pub use lease::{Deed, Lease, LenderHeap, Snapshot};

@@ -75,7 +75,7 @@ fn activity(name: &'static str, held: &Held, bytes: usize) -> Activity {
 ///
 /// # Cancel safety
 ///
-/// If it is dropped or leaked, some of its data may have moved, and a put's may still arrive until the
+/// If it is dropped or leaked, what it was to write is unspecified, and a put may still land until the
 /// grant has come back. Nothing touches the caller's data afterwards, and other accesses go on.
 #[must_use = "a call does nothing until it is awaited, or `wait` is called"]
 pub struct Transfer<'a, T> {
@@ -121,7 +121,7 @@ impl<'a, T: Element> Transfer<'a, T> {
             Target::Spans(spans) => spans,
         };
         Runs::check_count(spans.len())?;
-        let (mut local_runs, mut runs) = (Runs::default(), Runs::default());
+        let (mut local_runs, mut runs) = (Runs::with_capacity(spans.len()), Runs::with_capacity(spans.len()));
         for span in spans {
             let outside = |(start, end)| Error::Range { start, end, len };
             local_runs.push(run_of::<T>(span.local, span.len, len).map_err(outside)?);

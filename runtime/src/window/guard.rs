@@ -1,7 +1,6 @@
 //! The owner's own use of a window.
 
 use std::fmt;
-use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 
 use fanfold_actors::pipeline::reach::Guard;
@@ -14,19 +13,15 @@ use crate::{Data, DataMut, DeviceBuffer, HostBuffer};
 
 /// Elements of a [`Window`] that nobody can write while this lives. Any call can read it, and on the host
 /// it dereferences to a slice.
-pub struct WindowRead<'a, B>(Guard, PhantomData<&'a Window<B>>);
+pub struct WindowRead<'a, B>(pub(super) Guard, pub(super) &'a Window<B>);
 
 /// Elements of a [`Window`] that nobody else can touch while this lives. Any call can read and write it,
 /// and on the host it dereferences to a slice.
-pub struct WindowWrite<'a, B>(Guard, PhantomData<&'a Window<B>>);
+pub struct WindowWrite<'a, B>(pub(super) Guard, pub(super) &'a Window<B>);
 
 macro_rules! readable {
     ($($name:ident),*) => {$(
         impl<B: Exposable> $name<'_, B> {
-            pub(super) fn new(guard: Guard) -> Self {
-                Self(guard, PhantomData)
-            }
-
             /// The number of elements.
             pub fn len(&self) -> usize {
                 self.0.len_bytes() / size_of::<B::Element>()

@@ -3,6 +3,7 @@
 mod access;
 mod grant;
 mod guard;
+mod interop;
 mod remote;
 
 use std::fmt;
@@ -115,12 +116,12 @@ impl<B: Exposable> Window<B> {
 
     /// The elements in `range`, to read, unless some are granted or held for writing.
     pub fn read(&self, range: impl RangeBounds<usize>) -> Result<WindowRead<'_, B>> {
-        self.guard(range, false).map(WindowRead::new)
+        self.guard(range, false).map(|guard| WindowRead(guard, self))
     }
 
     /// The elements in `range`, to write, unless some are granted or held.
     pub fn write(&self, range: impl RangeBounds<usize>) -> Result<WindowWrite<'_, B>> {
-        self.guard(range, true).map(WindowWrite::new)
+        self.guard(range, true).map(|guard| WindowWrite(guard, self))
     }
 
     /// The buffer, or the window again if a grant has yet to come back.

@@ -39,6 +39,25 @@ fn an_abandoned_put_or_get_blocks_nothing_and_touches_nothing_later() {
 }
 
 #[test]
+fn a_dropped_put_never_delivers_what_its_buffer_holds_later() {
+    const LEN: usize = 1_100_000;
+    for comms in worlds(2).take(2) {
+        let (window, mut data) = (counting(LEN), HostBuffer::zeroed(LEN).unwrap());
+        at_each_yield_point(4, |polls| {
+            let grant = window.grant(.., Access::Write).unwrap();
+            let remote = hold(&comms, 1, &grant);
+            data.fill(7);
+            let is_put = abandon(remote.put(&data, 0), polls, Fate::Dropped);
+            data.fill(!0);
+            remote.finish().wait().unwrap();
+            grant.returned().wait().unwrap();
+            assert!(!window.read(..).unwrap().contains(&!0));
+            is_put
+        });
+    }
+}
+
+#[test]
 fn dropped_accesses_leave_nothing_behind_on_the_link() {
     const LEN: usize = 100_000;
     for comms in worlds(2) {

@@ -97,6 +97,35 @@ fn lists_of_scattered_spans_reach_scattered_pages() {
 }
 
 #[test]
+fn a_list_too_large_for_the_cache_touches_just_its_bytes() {
+    let lists = Lists::draw(7, 500, 48_000);
+    assert!(lists.spans.iter().map(|span| span.len).sum::<usize>() > 8 << 20);
+    let pattern = |period: u8| (1..=period).collect::<Vec<_>>().repeat(lists.len / period as usize + 1);
+    let (before, source) = (pattern(251), HostBuffer::from_slice(&pattern(241)).unwrap());
+    let mut granted: Vec<u8> =
+        lists.pages.iter().map(|page| &before[page.clone()]).collect::<Vec<_>>().concat();
+    let (mut got, mut put) = (vec![0; lists.len], before.clone());
+    for &Span { local, remote, len } in &lists.spans {
+        got[local..][..len].copy_from_slice(&granted[remote..][..len]);
+        granted[remote..][..len].copy_from_slice(&source[local..][..len]);
+    }
+    let mut rest = &granted[..];
+    lists
+        .pages
+        .iter()
+        .for_each(|page| put[page.clone()].copy_from_slice(rest.split_off(..page.len()).unwrap()));
+    for comms in worlds(2).take(2) {
+        let window = Window::new(HostBuffer::from_slice(&before).unwrap()).unwrap();
+        let grant = window.grant_pages(lists.pages.clone(), Access::Write).unwrap();
+        let (remote, mut seen) = (hold(&comms, 1, &grant), vec![0; lists.len]);
+        remote.get_spans(&mut seen, &lists.spans).wait().unwrap();
+        remote.put_spans(&source, &lists.spans).wait().unwrap();
+        grant.revoke().wait().unwrap();
+        assert!(seen == got && window.read(..).unwrap()[..] == put);
+    }
+}
+
+#[test]
 fn a_notice_comes_after_the_data_and_in_order() {
     const LEN: usize = 200_000;
     for comms in worlds(2) {

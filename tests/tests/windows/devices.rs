@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use cudarc::driver::CudaContext;
 use fanfold::{
     Access, Communicator, DeviceBuffer, Ending, Error, Gpu, HostBuffer, Span, Window, WindowError,
 };
@@ -12,7 +13,7 @@ use rustix::process::Signal;
 use crate::abandoned::abandon;
 use crate::accesses::Lists;
 use crate::processes::{receive_ticket, send_ticket, signal, with_child};
-use crate::{count, counting, hold, refusal, worlds};
+use crate::{count, counting, hold, refusal, transports, worlds};
 
 /// More than the chunks that are in flight at once.
 const LONG: usize = 1_100_000;
@@ -139,6 +140,32 @@ fn an_abandoned_access_keeps_no_pages_and_touches_nothing_later() {
             });
         }
     }
+}
+
+#[test]
+fn gpus_that_reach_each_other_copy_once_on_the_one_that_receives() {
+    let (comms, [owners, holders]) = (worlds(2).next().unwrap(), StandIn::pair());
+    let (window, mut data) = (counting_on(&gpu(owners.0), LONG), on(&gpu(holders.0), &vec![0; LONG]));
+    let grant = window.grant(.., Access::Write).unwrap();
+    let remote = hold(&comms, 1, &grant);
+    let work = || [owners, holders].map(|gpu| gpu.copies() + gpu.launches());
+    // Cards do it all.
+    let each = u64::from(transports()[0] != "rdma");
+    let [owner, holder] = work();
+    remote.get(&mut data, 0).wait().unwrap();
+    assert_eq!(work(), [owner, holder + each]);
+    remote.put(&data, 0).wait().unwrap();
+    assert_eq!(work(), [owner + each, holder + each]);
+}
+
+#[test]
+fn the_application_queues_work_of_its_own_on_a_guard() {
+    let window = counting_on(&gpu(0), 6);
+    let stream = CudaContext::new(0).unwrap().new_stream().unwrap();
+    stream.memcpy_dtod(&window.read(..2).unwrap(), &mut window.write(4..).unwrap()).unwrap();
+    let (grant, mut seen) = (window.grant(3.., Access::Read).unwrap(), [0; 3]);
+    grant.open().unwrap().get(&mut seen, 0).wait().unwrap();
+    assert_eq!(seen, [3, 0, 1]);
 }
 
 /// Two spans, which take a kernel, and only kernels can be paused.

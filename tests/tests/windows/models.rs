@@ -9,7 +9,7 @@ use std::rc::Rc;
 use std::sync::atomic::Ordering;
 
 use loom::cell::UnsafeCell;
-use loom::sync::atomic::AtomicU64;
+use loom::sync::atomic::{AtomicU64, fence};
 
 use self::gate::Gate;
 
@@ -72,5 +72,21 @@ fn an_old_key_neither_opens_a_reused_gate_nor_hides_its_new_holder() {
                 write(1);
             }
         }
+    });
+}
+
+#[test]
+fn a_read_between_two_looks_at_an_open_gate_saw_no_later_write() {
+    loom::model(|| {
+        let shared = Rc::new((Gate::default(), AtomicU64::new(0)));
+        let ((gate, page), owners) = (&*shared, shared.clone());
+        gate.open(1);
+        let owner = loom::thread::spawn(move || {
+            owners.0.shut();
+            owners.1.store(1, Ordering::Relaxed);
+        });
+        let seen = gate.is_open(1).then(|| page.load(Ordering::Relaxed)).filter(|_| gate.is_open(1));
+        assert_ne!(seen, Some(1));
+        owner.join().unwrap();
     });
 }

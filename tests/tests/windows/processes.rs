@@ -144,6 +144,27 @@ fn the_pages_of_a_holder_that_is_killed_in_a_put_come_back() {
 }
 
 #[test]
+fn a_put_to_an_owner_that_has_died_raises_no_signal() {
+    let put_until_it_fails = |comm: &Communicator| {
+        // SAFETY: this only undoes what Rust's start-up did.
+        unsafe { libc::signal(libc::SIGPIPE, libc::SIG_DFL) };
+        let data = HostBuffer::zeroed(4 * LEN).unwrap();
+        let remote = comm.open(&receive_ticket(comm).unwrap()).wait().unwrap();
+        assert!(std::iter::repeat_with(|| remote.put(&data, 0).wait()).any(|outcome| outcome.is_err()));
+    };
+    with_child(put_until_it_fails, |_, comm, holder| {
+        let window = Window::new(HostBuffer::from_slice(&vec![1; 4 * LEN]).unwrap()).unwrap();
+        let grant = window.grant(.., Access::Write).unwrap();
+        send_ticket(comm, &grant);
+        let (own, mut first) = (grant.open().unwrap(), [1]);
+        until(|| own.get(&mut first, 0).wait().is_ok() && first == [0]);
+        comm.abort();
+        let (status, output) = holder.finish();
+        assert!(status.success(), "{status}: {output}");
+    });
+}
+
+#[test]
 fn a_holder_hears_of_an_owner_that_is_stopped_or_killed() {
     let grant_and_sleep = |comm: &Communicator| {
         let window = zeros();
@@ -152,17 +173,22 @@ fn a_holder_hears_of_an_owner_that_is_stopped_or_killed() {
         std::thread::sleep(fanfold_tests::ranks::TIMEOUT);
     };
     with_child(grant_and_sleep, |transport, comm, owner| {
-        let (ticket, mut seen) = (receive_ticket(comm).unwrap(), [0]);
+        let (ticket, mut seen) = (receive_ticket(comm).unwrap(), HostBuffer::zeroed(1).unwrap());
         let remote = comm.open(&ticket).wait().unwrap();
         remote.put(&[7], 5).wait().unwrap();
         signal(&owner, Signal::STOP);
         let hurried = comm.with_timeout(Duration::from_millis(50));
         assert!(matches!(hurried.open(&ticket).wait(), Err(Error::Timeout { rank: 1, .. })));
-        if transport != "shm" {
+        if transport == "rdma" {
+            // The first access of a buffer needs the owner, to connect a queue pair.
+            signal(&owner, Signal::CONT);
+            remote.get(&mut HostBuffer::zeroed(1).unwrap(), 0).wait().unwrap();
+            signal(&owner, Signal::STOP);
+        } else if transport != "shm" {
             signal(&owner, Signal::CONT);
         }
         remote.get(&mut seen, 5).wait().unwrap();
-        assert_eq!(seen, [7]);
+        assert_eq!(seen[..], [7]);
         signal(&owner, Signal::KILL);
         until(|| matches!(remote.get(&mut seen, 5).wait(), Err(Error::PeerGone { rank: 1, .. })));
     });

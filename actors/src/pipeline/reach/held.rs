@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use fanfold_core::memory::{Buffers, Side};
-use fanfold_core::{DataType, Error, Result, View, ViewMut, WindowError};
+use fanfold_core::{DataType, Error, Result, ViewMut, WindowError};
 
 use super::granted::{Granted, HolderId};
 use super::place::{Place, copy};
@@ -68,7 +68,7 @@ impl Local<'_> {
 enum Owner {
     /// This rank, or this process through no node at all.
     Here(Arc<Granted>, Option<HolderId>),
-    There(There),
+    There(Box<There>),
 }
 
 /// See the [module](self).
@@ -93,7 +93,7 @@ impl Held {
         let mut there = There::new(node, party, voucher);
         let (len_bytes, is_writable, mapped) =
             there.open(dtype).await.map_err(|cause| there.party.blame(cause))?;
-        Ok(Self { mapped, len_bytes, is_writable, owner: Owner::There(there) })
+        Ok(Self { mapped, len_bytes, is_writable, owner: Owner::There(there.into()) })
     }
 
     /// The owner's own way to a grant.
@@ -125,26 +125,23 @@ impl Held {
         Some((&there.node, there.party.rank))
     }
 
-    /// Hands `touch` the `len` bytes at `at`, if they are few, mapped, on one page and still granted.
+    /// The `len` bytes at `at` and the way to them, if they are few, mapped and on one page.
     #[inline(always)]
-    fn touch_at_once(&self, at: usize, len: usize, touch: impl FnOnce(ViewMut<'_>)) -> Option<()> {
+    fn at_hand(&self, at: usize, len: usize) -> Option<(&Doorway, ViewMut<'_>)> {
         let (doorway, pages) = self.mapped.as_ref()?;
         let (_, rest) = pages.find(at).filter(|(_, rest)| len <= rest.len.min(QUOTA_BYTES))?;
-        let _pass = doorway.try_enter()?;
-        touch(doorway.window.view_mut().part(rest.offset, len));
-        Some(())
+        Some((doorway, doorway.window.view_mut().part(rest.offset, len)))
     }
 
     /// Does a put or a get of all of `buffers` if that takes one short copy, and returns whether it did.
     #[inline(always)]
     pub fn transfer_at_once(&self, direction: Direction, buffers: &mut Buffers<'_>, at: usize) -> bool {
-        let (input, output): (View<'_>, _) = buffers.views();
+        let Some((doorway, window)) = self.at_hand(at, buffers.len(direction.side())) else { return false };
+        let (input, output) = buffers.views();
         let done = match direction {
-            Direction::Put if self.is_writable => {
-                self.touch_at_once(at, input.len(), |window| window.write(input))
-            }
+            Direction::Put if self.is_writable => doorway.try_enter().map(|_pass| window.write(input)),
             Direction::Put => None,
-            Direction::Get => self.touch_at_once(at, output.len(), |window| output.write(*window)),
+            Direction::Get => doorway.try_read(|| output.write(*window)),
         };
         done.is_some()
     }
@@ -167,10 +164,10 @@ impl Held {
         };
         match (&self.mapped, &self.owner) {
             (Some((doorway, pages)), _) => {
-                copy_with(Place::Host(doorway.window), pages.translate(&runs), Some(doorway)).await
+                copy_with(Place::Host(doorway.window), pages.translate(runs), Some(doorway)).await
             }
             (None, Owner::Here(granted, holder)) => {
-                let (claim, runs) = serve::locate(granted, *holder, &runs, direction == Direction::Put)?;
+                let (claim, runs) = serve::locate(granted, *holder, runs, direction == Direction::Put)?;
                 let window = claim.on_device().expect("host memory is mapped");
                 // Or the future would keep the pages if it were leaked.
                 drop(claim);
@@ -190,8 +187,11 @@ impl Held {
         doorway.window.word(rest.offset).map(|word| atomic.apply(word))
     }
 
-    /// Has the owner apply `atomic` to the word at `at`.
+    /// Applies `atomic` to the word at `at`, or has the owner do so.
     pub async fn change(&self, at: usize, atomic: Atomic) -> Result<u64> {
+        if let Some(before) = self.change_at_once(at, atomic) {
+            return Ok(before);
+        }
         match &self.owner {
             Owner::Here(granted, holder) => serve::change(granted, *holder, at, atomic).await,
             Owner::There(there) => {

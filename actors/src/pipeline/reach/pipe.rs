@@ -62,6 +62,11 @@ impl Pipe {
         }
     }
 
+    /// Lifts the timeout.
+    pub fn wait_for_ever(&mut self) {
+        self.timeout = None;
+    }
+
     /// Says how many bytes go each way in all.
     pub fn expect(&self, outgoing: usize, incoming: usize) {
         self.with_port(self.seat, |port, seat| port.expect(seat, outgoing as u64, incoming as u64, 0));
@@ -92,7 +97,7 @@ impl Pipe {
 
     pub async fn write_all(&self, bytes: &[u8]) -> Result<()> {
         let whole = [Run { offset: 0, len: bytes.len() }];
-        self.write_host(View::from(bytes).into(), Cursor::new(&whole)).await
+        self.write_host(View::from(bytes).into(), Cursor::new(&whole), None).await
     }
 
     pub async fn read_all(&self, bytes: &mut [u8]) -> Result<()> {
@@ -112,7 +117,7 @@ impl Pipe {
 
     pub async fn write(&self, source: &Place<'_>, runs: &Runs) -> Result<()> {
         match source {
-            Place::Host(source) => self.write_host(*source, runs.cursor()).await,
+            Place::Host(source) => self.write_host(*source, runs.cursor(), None).await,
             Place::Device(source) => {
                 let mut download = Download::new(source, runs.cursor(), runs.bytes());
                 while let Some(chunk) = download.next().await? {
@@ -136,8 +141,9 @@ impl Pipe {
         }
     }
 
-    async fn write_host(&self, source: Bytes<'_>, cursor: Cursor<'_>) -> Result<()> {
-        self.run(Writing { source, cursor, gathered: Vec::new(), gathered_sent: 0 }).await
+    /// `kept` is the source's offset in the heap, if it stays unchanged until the other end has read it.
+    pub async fn write_host(&self, source: Bytes<'_>, cursor: Cursor<'_>, kept: Option<u64>) -> Result<()> {
+        self.run(Writing { source, cursor, kept, gathered: Vec::new(), gathered_sent: 0 }).await
     }
 
     async fn run(&self, flow: impl Flow) -> Result<()> {
@@ -168,6 +174,7 @@ trait Flow {
 struct Writing<'a> {
     source: Bytes<'a>,
     cursor: Cursor<'a>,
+    kept: Option<u64>,
     gathered: Vec<u8>,
     gathered_sent: usize,
 }
@@ -190,7 +197,11 @@ impl Flow for Writing<'_> {
             return Some(sent);
         }
         if let Some(run) = self.cursor.peek().filter(|run| run.len > 0) {
-            let sent = send(source.part(run.offset, run.len));
+            let bytes = source.part(run.offset, run.len);
+            let sent = match self.kept.filter(|_| run.len >= SHORT_RUN_BYTES) {
+                Some(offset) => port.send_kept(seat, bytes, offset + run.offset as u64),
+                None => send(bytes),
+            };
             self.cursor.advance(sent);
             return Some(sent);
         }

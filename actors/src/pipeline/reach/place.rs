@@ -5,9 +5,10 @@ use std::ptr::NonNull;
 use std::sync::atomic::AtomicU64;
 use std::task::Poll;
 
+use fanfold_core::memory::{Piece, copy_pieces_around_cache};
 use fanfold_core::{Error, Result, View, ViewMut};
 
-use super::runs::Cursor;
+use super::runs::{Cursor, Run};
 use super::staging::{Download, OnDevice, Upload};
 use crate::pipeline::stepper::QUOTA_BYTES;
 
@@ -74,6 +75,36 @@ pub enum Place<'a> {
     Device(OnDevice),
 }
 
+/// From this size, writing around the cache is no slower for one block, and up to twice as fast for a list.
+const STREAMED_BYTES: usize = 8 << 20;
+/// Unless its runs are on average shorter than this, and so mostly parts of cache lines.
+const STREAMED_RUN_BYTES: usize = 512;
+/// A long run is streamed in pieces of about this size, two of which fit in the first level of the cache.
+const PIECE_BYTES: usize = 16 << 10;
+
+fn copy_a_quota(
+    (source, from): (View<'_>, &mut Cursor<'_>),
+    (target, to): (ViewMut<'_>, &mut Cursor<'_>),
+    is_streamed: bool,
+) {
+    let part = |run: Run| source.part(run.offset, run.len);
+    if !is_streamed {
+        return from.pair(to, QUOTA_BYTES).for_each(|(from, to)| target.skip(to.offset).write(part(from)));
+    }
+    let mut moved = 0;
+    let pieces = std::iter::from_fn(|| {
+        let whole = from.peek()?.len.min(to.peek()?.len);
+        // A short remainder would leave no time to fetch the run after it.
+        let len = if whole < PIECE_BYTES * 3 / 2 { whole } else { PIECE_BYTES };
+        let (ours, theirs) = (moved < QUOTA_BYTES).then(|| from.pair(to, len).next())??;
+        moved += len;
+        let next = from.peek().map_or(View::EMPTY, part);
+        Some(Piece { source: part(ours), target: target.skip(theirs.offset), next })
+    });
+    // SAFETY: the caller's data and a grant's pages overlap only where both are read.
+    unsafe { copy_pieces_around_cache(pieces) }
+}
+
 /// Copies the runs of one place to those of another. `enter` is held around each touch of host memory,
 /// and never across a yield.
 pub async fn copy<Pass>(
@@ -84,12 +115,10 @@ pub async fn copy<Pass>(
 ) -> Result<()> {
     match (source, target) {
         (Place::Host(source), Place::Host(target)) => {
+            let is_streamed = total >= STREAMED_BYTES.max(STREAMED_RUN_BYTES * from.count().max(to.count()));
             std::future::poll_fn(|cx| {
                 let _pass = enter()?;
-                for (from, to) in from.pair(&mut to, QUOTA_BYTES) {
-                    let bytes = source.view().part(from.offset, from.len);
-                    target.view_mut().skip(to.offset).write_part_of(total, bytes);
-                }
+                copy_a_quota((source.view(), &mut from), (target.view_mut(), &mut to), is_streamed);
                 if from.peek().is_none() {
                     return Poll::Ready(Ok(()));
                 }

@@ -13,6 +13,7 @@ use fanfold_core::DataType;
 use fanfold_transports::rdma::Key;
 use serde::{Deserialize, Serialize};
 
+use super::near::Location;
 use super::runs::{MOST_RANGES, Pages, Run, Runs};
 
 /// A larger put waits until the owner is reading. Sent unasked, it would be set aside and copied again,
@@ -31,18 +32,24 @@ pub struct Voucher {
     pub(super) grant: u64,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Serialize, Deserialize)]
 pub struct Request {
     pub voucher: Voucher,
     pub verb: Verb,
 }
 
 /// Positions are bytes, counted through the grant's pages.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Serialize, Deserialize)]
 pub enum Verb {
     Open(DataType, Means),
     Put(Runs),
     Get(Runs),
+    /// A put that the owner's GPU is to copy from the holder's. The answer is 0 if it cannot reach that.
+    Fetch {
+        data: Box<Location>,
+        from: Runs,
+        to: Runs,
+    },
     Atomic(usize, Atomic),
     Notify(u64),
     Finish,
@@ -53,8 +60,8 @@ pub enum Verb {
 pub enum Means {
     /// Only their link.
     Frames,
-    /// The [visit](super::visit) with this token.
-    Visit(u64),
+    /// The [visit](super::visit) with this token, from this process.
+    Visit { token: u64, process: u64 },
     /// RDMA [cards](super::cards).
     Cards,
 }
@@ -80,7 +87,7 @@ impl Atomic {
     }
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Serialize, Deserialize)]
 pub struct Opened {
     pub len_bytes: usize,
     pub is_writable: bool,
@@ -88,12 +95,14 @@ pub struct Opened {
 }
 
 /// How the holder's data moves.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Serialize, Deserialize)]
 pub enum Way {
     /// In frames, which the owner's control thread serves.
     Served,
     /// Straight to and from the window, at these offsets of the owner's heap.
     Mapped { window: Run, gate: u64, pages: Pages },
+    /// For its data on a GPU, [near](super::near) enough. The gate is at this offset of the owner's heap.
+    Lent { window: Box<Location>, gate: u64, pages: Pages },
     /// By the holder's cards, with a key for each page.
     Exposed { keys: Vec<Key>, pages: Pages },
 }

@@ -34,6 +34,11 @@ impl Runs {
         }
     }
 
+    /// No runs, and room for `count`.
+    pub fn with_capacity(count: usize) -> Self {
+        Self(Vec::with_capacity(count))
+    }
+
     /// Adds a run at the end.
     #[inline]
     pub fn push(&mut self, run: Run) {
@@ -59,14 +64,8 @@ impl Runs {
 
 impl From<Run> for Runs {
     fn from(run: Run) -> Self {
-        [run].into_iter().collect()
-    }
-}
-
-impl FromIterator<Run> for Runs {
-    fn from_iter<I: IntoIterator<Item = Run>>(list: I) -> Self {
         let mut runs = Self::default();
-        list.into_iter().for_each(|run| runs.push(run));
+        runs.push(run);
         runs
     }
 }
@@ -87,6 +86,11 @@ impl<'a> Cursor<'a> {
     #[inline]
     pub fn peek(&self) -> Option<Run> {
         self.rest.first().map(|run| Run { offset: run.offset + self.done, len: run.len - self.done })
+    }
+
+    /// How many runs are left.
+    pub fn count(&self) -> usize {
+        self.rest.len()
     }
 
     pub fn is_last(&self) -> bool {
@@ -174,8 +178,14 @@ impl Pages {
         })
     }
 
-    /// Like [`Self::locate`], whatever the page.
-    pub fn translate(&self, runs: &Runs) -> Runs {
-        self.locate(runs).map(|(_, run)| run).collect()
+    /// Like [`Self::locate`], whatever the page, for runs that lie inside the grant.
+    pub fn translate(&self, mut runs: Runs) -> Runs {
+        if let [page] = self.runs.list() {
+            runs.0.iter_mut().for_each(|run| run.offset += page.offset);
+            return runs;
+        }
+        let mut found = Runs::with_capacity(runs.0.len());
+        self.locate(&runs).for_each(|(_, run)| found.push(run));
+        found
     }
 }

@@ -3,6 +3,7 @@
 use std::pin::pin;
 use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
 
 use fanfold_core::{DataType, Error, Result, View, ViewMut, WindowError};
 use futures::FutureExt;
@@ -10,32 +11,75 @@ use futures::future::maybe_done;
 use tokio::sync::mpsc;
 
 use super::granted::{Granted, HolderId};
+use super::near::Location;
 use super::pipe::Pipe;
 use super::place::{Place, copy};
 use super::pool::Claim;
 use super::request::{Atomic, LONGEST_REQUEST_BYTES, Means, Opened, Request, UNASKED_BYTES, Verb, Way};
 use super::runs::{Run, Runs};
+use super::staging::{OnDevice, copy_between};
 use super::{Reach, WORD};
+use crate::clock::Clock;
 use crate::control;
 use crate::nic::Knock;
 use crate::pipeline::Node;
+use crate::pipeline::device::{Fallback, PROCESS, log_fallback};
+
+/// About what it costs to wake the control thread.
+const LINGER: Duration = Duration::from_micros(50);
 
 /// Ends when the node's NICs have.
 pub async fn run(node: Weak<Node>, reach: Arc<Reach>, mut knocks: mpsc::UnboundedReceiver<Knock>) {
-    while let Some(knock) = knocks.recv().await {
+    let (served, mut recently_served) = mpsc::channel(1);
+    loop {
+        let knock = tokio::select! {
+            biased;
+            knock = knocks.recv() => knock,
+            Some(peer) = recently_served.recv() => match linger(&node, peer, &mut knocks).await {
+                None => continue,
+                knock => knock,
+            },
+        };
+        let Some(knock) = knock else { return };
         match knock {
             Knock::Gone { peer, cause } => reach.part_with(peer, &cause),
             Knock::Access { peer, lane } => {
                 let Some(node) = node.upgrade() else { continue };
                 let ((mut pipe, request_bytes), reach) =
                     (Pipe::new(&node, peer, lane, None, None), reach.clone());
+                let served = served.clone();
                 tokio::spawn(async move {
                     let outcome = Access { pipe: &pipe, peer, request_bytes }.serve(&reach).await;
                     pipe.end(outcome.as_ref().err());
+                    _ = served.try_send(peer);
                 });
             }
         }
     }
+}
+
+/// Keeps reading a holder's link for a moment, since its next access is likely to follow at once.
+async fn linger(
+    node: &Weak<Node>,
+    peer: usize,
+    knocks: &mut mpsc::UnboundedReceiver<Knock>,
+) -> Option<Knock> {
+    let started = Instant::now();
+    while started.elapsed() < LINGER {
+        {
+            let node = node.upgrade().filter(|node| node.manner.clock == Clock::Real)?;
+            node.manner.relax();
+            let mut turns = node.turns();
+            let port = node.port(&mut turns, peer);
+            turns[port].drain(true);
+            turns.flush(port);
+        }
+        match knocks.try_recv() {
+            Ok(knock) => return Some(knock),
+            Err(_) => tokio::task::yield_now().await,
+        }
+    }
+    None
 }
 
 struct Access<'a> {
@@ -57,7 +101,7 @@ impl Access<'_> {
                 return self.pipe.write_all(&answer).await;
             }
             Verb::Get(runs) => {
-                let (claim, runs) = locate(&granted, Some(holder), &runs, false)?;
+                let (claim, runs) = locate(&granted, Some(holder), runs, false)?;
                 self.expect(runs.bytes().max(1), 0);
                 return match runs.bytes() {
                     0 => self.pipe.write_all(&[0]).await,
@@ -65,7 +109,7 @@ impl Access<'_> {
                 };
             }
             Verb::Put(runs) => {
-                let (claim, runs) = locate(&granted, Some(holder), &runs, true)?;
+                let (claim, runs) = locate(&granted, Some(holder), runs, true)?;
                 let is_asked_for = runs.bytes() > UNASKED_BYTES;
                 self.expect(WORD * (1 + usize::from(is_asked_for)), runs.bytes());
                 let put = async {
@@ -77,6 +121,23 @@ impl Access<'_> {
                 unless_ended(&granted, put).await?;
                 drop(claim);
                 return self.pipe.write_word(0).await;
+            }
+            Verb::Fetch { data, from, to } => {
+                let (claim, to) = locate(&granted, Some(holder), to, true)?;
+                let window = claim.on_device().ok_or_else(|| self.garbled("the window is on no GPU"))?;
+                match data.0.open(window.gpu()) {
+                    Ok(data) => {
+                        let data = OnDevice::new(data, None);
+                        unless_ended(&granted, copy_between((&data, from.cursor()), (&window, to.cursor())))
+                            .await?;
+                        1
+                    }
+                    Err(cause) => {
+                        let node = reach.node.get().and_then(Weak::upgrade).ok_or(Error::Closed)?;
+                        log_fallback(&node, self.peer, Fallback::Unreachable, cause);
+                        0
+                    }
+                }
             }
             Verb::Atomic(at, atomic) => change(&granted, Some(holder), at, atomic).await?,
             Verb::Notify(value) => return self.tell(|answer| granted.notify(holder, value, answer)).await,
@@ -130,12 +191,16 @@ async fn open(granted: &Granted, holder: HolderId, dtype: DataType, means: Means
         // Cards and other processes cannot wait for the application's work on the pages by themselves.
         unless_ended(granted, async { window.region.ready()?.await }).await?;
     }
-    let way = match (means, claim.pool.in_heap()) {
-        (Means::Visit(token), Some(window)) => {
-            let gate = granted.admit(Some(holder), Some(token), |entrance| entrance.offset)?;
-            Way::Mapped { window, gate, pages: pages() }
+    let admit = |token| granted.admit(Some(holder), Some(token), |entrance| entrance.offset);
+    let way = match (means, claim.pool.in_heap(), claim.on_device()) {
+        (Means::Visit { token, .. }, Some(window), _) => {
+            Way::Mapped { window, gate: admit(token)?, pages: pages() }
         }
-        (Means::Cards, _) => match granted.expose(holder).await? {
+        (Means::Visit { token, process }, _, Some(device)) => {
+            let window = Location(granted.lend(holder, device.region, process != *PROCESS)?).into();
+            Way::Lent { window, gate: admit(token)?, pages: pages() }
+        }
+        (Means::Cards, ..) => match granted.expose(holder).await? {
             Some(keys) => Way::Exposed { keys, pages: pages() },
             None => Way::Served,
         },
@@ -148,7 +213,7 @@ async fn open(granted: &Granted, holder: HolderId, dtype: DataType, means: Means
 pub fn locate(
     granted: &Granted,
     holder: Option<HolderId>,
-    runs: &Runs,
+    runs: Runs,
     writes: bool,
 ) -> Result<(Arc<Claim>, Runs)> {
     let claim = granted.claim(holder)?;
@@ -169,7 +234,7 @@ pub fn locate(
 
 /// Applies an atomic. On the host it is the processor's own, as a holder that maps the window uses.
 pub async fn change(granted: &Granted, holder: Option<HolderId>, at: usize, atomic: Atomic) -> Result<u64> {
-    let (claim, runs) = locate(granted, holder, &Run { offset: at, len: WORD }.into(), true)?;
+    let (claim, runs) = locate(granted, holder, Run { offset: at, len: WORD }.into(), true)?;
     let &[run] = runs.list() else { return Err(super::misaligned()) };
     if let Place::Host(window) = claim.place() {
         return window.word(run.offset).map(|word| atomic.apply(word)).ok_or_else(super::misaligned);

@@ -2,17 +2,25 @@
 
 use std::sync::Arc;
 
+use fanfold_core::memory::{Loan, Side};
 use fanfold_core::{DataType, Error, Result};
 
 use super::cards::Cards;
 use super::held::{Direction, Local};
+use super::near::Near;
 use super::pipe::Pipe;
 use super::place::Place;
 use super::request::{LONGEST_REQUEST_BYTES, Means, Opened, Request, UNASKED_BYTES, Verb, Voucher, Way};
-use super::runs::{Pages, Runs};
-use super::visit::Doorway;
+use super::runs::{Pages, Run, Runs};
+use super::visit::{Doorway, Visit};
 use super::{Party, Reach, WORD};
 use crate::pipeline::Node;
+use crate::pipeline::device::PROCESS;
+
+/// Copying this much behind its request takes less time than a frame of its own.
+const JOINED_BYTES: usize = 64 << 10;
+/// A smaller put is in the cache, from where it is copied sooner than its pages are handed to the kernel.
+const KEPT_BYTES: usize = 4 << 20;
 
 /// See the [module](self).
 pub struct There {
@@ -21,11 +29,12 @@ pub struct There {
     reach: Arc<Reach>,
     voucher: Voucher,
     cards: Option<Cards>,
+    near: Option<Near>,
 }
 
 impl There {
     pub fn new(node: &Arc<Node>, party: Party, voucher: Voucher) -> Self {
-        Self { node: node.clone(), party, reach: Reach::of(node), voucher, cards: None }
+        Self { node: node.clone(), party, reach: Reach::of(node), voucher, cards: None, near: None }
     }
 
     /// Returns the grant's size, whether it is writable, and the way to its pages if they can be mapped.
@@ -33,7 +42,7 @@ impl There {
         let (node, rank) = (&self.node, self.party.rank);
         let look = || match (self.reach.visit(node, rank), super::with_port(node, rank, |port| port.remote()))
         {
-            (Some(visit), _) => (Means::Visit(visit.token), Some(visit), None),
+            (Some(visit), _) => (Means::Visit { token: visit.token, process: *PROCESS }, Some(visit), None),
             (None, Some(remote)) => (Means::Cards, None, Some(remote)),
             (None, None) => (Means::Frames, None, None),
         };
@@ -44,11 +53,17 @@ impl There {
         if offered == Means::Frames && means != offered {
             opened = self.ask_to_open(dtype, means).await?;
         }
-        let mut mapped = None;
+        let (key, mut mapped) = (self.voucher.grant, None);
+        let doorway = |visit: Arc<Visit>, window, gate| {
+            let refused = |cause| Error::system(format_args!("map rank {rank}'s window"), cause);
+            visit.doorway(window, gate, key).map_err(refused)
+        };
         match (opened.way, visit, remote) {
             (Way::Mapped { window, gate, pages }, Some(visit), _) => {
-                let refused = |cause| Error::system(format_args!("map rank {rank}'s window"), cause);
-                mapped = Some((visit.doorway(window, gate, self.voucher.grant).map_err(refused)?, pages));
+                mapped = Some((doorway(visit, window, gate)?, pages));
+            }
+            (Way::Lent { window, gate, pages }, Some(visit), _) => {
+                self.near = Some(Near::new(*window, doorway(visit, Run { offset: 0, len: 0 }, gate)?, pages));
             }
             (Way::Exposed { keys, pages }, _, Some(remote)) => {
                 self.cards = Some(Cards { remote, keys, pages })
@@ -66,6 +81,15 @@ impl There {
         local_runs: Runs,
         runs: Runs,
     ) -> Result<()> {
+        if let (Local::Device(data), Some(near)) = (&local, &self.near) {
+            let is_done = match direction {
+                Direction::Put => near.put(self, data, &local_runs, &runs).await?,
+                Direction::Get => near.get(self, data, &local_runs, &runs).await?,
+            };
+            if is_done {
+                return Ok(());
+            }
+        }
         if let (Local::Device(region), Some(_)) = (&local, &self.cards) {
             region.ready()?.await?;
         }
@@ -83,18 +107,27 @@ impl There {
                 () = super::sleep(self.node.runtime(), after) => return Err(Error::Timeout { rank, entered: true, after }),
             }
         }
-        self.transfer_in_frames(direction, &local.place(direction), &local_runs, runs).await
+        match direction {
+            Direction::Put => self.put_in_frames(local, &local_runs, runs).await,
+            Direction::Get => self.get_in_frames(&local.place(direction), &local_runs, runs).await,
+        }
     }
 
     /// Sends a request, which so many bytes follow and so many answer.
     async fn ask(&self, verb: Verb, data_bytes: usize, answer_bytes: usize) -> Result<Pipe> {
+        let (pipe, request) = self.begin(verb, data_bytes, answer_bytes)?;
+        pipe.write_all(&request).await.map(|()| pipe)
+    }
+
+    /// Like [`Self::ask`], but leaves the request to be sent.
+    fn begin(&self, verb: Verb, data_bytes: usize, answer_bytes: usize) -> Result<(Pipe, Vec<u8>)> {
         let request = postcard::to_stdvec(&Request { voucher: self.voucher, verb })
             .map_err(|cause| Error::system("write a request", cause))?;
         let (Party { rank, timeout, .. }, lane) =
             (&self.party, self.reach.next_lane(&self.node, self.party.rank));
         let (pipe, _) = Pipe::new(&self.node, *rank, lane, Some(request.len()), Some(*timeout));
         pipe.expect(request.len() + data_bytes, answer_bytes);
-        pipe.write_all(&request).await.map(|()| pipe)
+        Ok((pipe, request))
     }
 
     pub async fn ask_for_word(&self, verb: Verb) -> Result<u64> {
@@ -112,31 +145,82 @@ impl There {
             .map_err(|cause| Error::system(format_args!("read rank {}'s grant", self.party.rank), cause))
     }
 
-    async fn transfer_in_frames(
-        &self,
-        direction: Direction,
-        place: &Place<'_>,
-        local: &Runs,
-        remote: Runs,
-    ) -> Result<()> {
-        let bytes = remote.bytes();
-        let mut pipe;
-        if direction == Direction::Put {
-            let is_asked_for = bytes > UNASKED_BYTES;
-            pipe = self.ask(Verb::Put(remote), bytes, WORD * (1 + usize::from(is_asked_for))).await?;
+    async fn put_in_frames(&self, mut local: Local<'_>, local_runs: &Runs, runs: Runs) -> Result<()> {
+        let bytes = runs.bytes();
+        let is_asked_for = bytes > UNASKED_BYTES;
+        let kept = (bytes >= KEPT_BYTES).then(|| Kept::new(self, &local)).flatten();
+        let (mut pipe, mut request) =
+            self.begin(Verb::Put(runs), bytes, WORD * (1 + usize::from(is_asked_for)))?;
+        let place = local.place(Direction::Put);
+        if let (Place::Host(data), ..=JOINED_BYTES) = (&place, bytes) {
+            local_runs
+                .list()
+                .iter()
+                .for_each(|run| data.view().part(run.offset, run.len).append_to(&mut request));
+            pipe.write_all(&request).await?;
+        } else {
+            pipe.write_all(&request).await?;
             if is_asked_for {
                 pipe.read_word().await?;
             }
-            pipe.write(place, local).await?;
-            pipe.read_word().await?;
-        } else {
-            pipe = self.ask(Verb::Get(remote), 0, bytes.max(1)).await?;
-            match bytes {
-                0 => pipe.read_all(&mut [0]).await?,
-                _ => pipe.read(place, local).await?,
+            match (&place, &kept) {
+                (Place::Host(data), Some(kept)) => {
+                    pipe.write_host(*data, local_runs.cursor(), Some(kept.offset)).await?
+                }
+                _ => pipe.write(&place, local_runs).await?,
             }
+        }
+        pipe.read_word().await?;
+        pipe.end(None);
+        kept.into_iter().for_each(Kept::release);
+        Ok(())
+    }
+
+    async fn get_in_frames(&self, place: &Place<'_>, local_runs: &Runs, runs: Runs) -> Result<()> {
+        let bytes = runs.bytes();
+        let mut pipe = self.ask(Verb::Get(runs), 0, bytes.max(1)).await?;
+        match bytes {
+            0 => pipe.read_all(&mut [0]).await?,
+            _ => pipe.read(place, local_runs).await?,
         }
         pipe.end(None);
         Ok(())
+    }
+}
+
+/// A put's buffer, which the kernel may send from until the owner has read all of the put.
+struct Kept<'a> {
+    owner: &'a There,
+    offset: u64,
+    loan: Option<Loan>,
+}
+
+impl<'a> Kept<'a> {
+    fn new(owner: &'a There, local: &Local<'_>) -> Option<Self> {
+        let Local::Host(buffers) = local else { return None };
+        Some(Self {
+            owner,
+            offset: buffers.heap_offset(Side::Input)?,
+            loan: buffers.lend(Side::Input, false),
+        })
+    }
+
+    fn release(mut self) {
+        self.loan = None;
+    }
+}
+
+impl Drop for Kept<'_> {
+    /// The put was broken off. Any answer to a later request shows that its frames have been read.
+    fn drop(&mut self) {
+        let Some(loan) = self.loan.take() else { return };
+        let Ok((mut pipe, request)) = self.owner.begin(Verb::Get(Runs::default()), 0, 1) else { return };
+        pipe.wait_for_ever();
+        self.owner.node.runtime().spawn(async move {
+            if pipe.write_all(&request).await.is_ok() && pipe.read_all(&mut [0]).await.is_ok() {
+                pipe.end(None);
+            }
+            drop(loan);
+        });
     }
 }

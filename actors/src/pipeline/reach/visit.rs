@@ -60,7 +60,8 @@ impl Visit {
         if !gate.is_aligned() {
             return Err(io::Error::other("its gate is not aligned"));
         }
-        // SAFETY: the mapping lasts as long as the visit, and the bytes are touched only inside the gate.
+        // SAFETY: the mapping lasts as long as the visit, and the bytes are written only inside the gate.
+        // A read outside it counts only if the gate was still open afterwards.
         let window = unsafe { Bytes::from_raw(start, window.len) };
         Ok(Doorway { gate: GatePointer(gate), key, window, visit: Some(self) })
     }
@@ -86,7 +87,7 @@ impl GatePointer {
 pub struct Doorway {
     gate: GatePointer,
     key: u64,
-    /// The grant's pages of it may be touched during [`Self::enter`].
+    /// The grant's pages of it may be touched during [`Self::enter`], and read in [`Self::try_read`].
     pub window: Bytes<'static>,
     /// `None` for this process's own heap.
     visit: Option<Arc<Visit>>,
@@ -94,14 +95,36 @@ pub struct Doorway {
 
 impl Doorway {
     #[inline(always)]
+    fn gone(&self) -> Option<&Error> {
+        self.visit.as_ref()?.gone.get()
+    }
+
+    #[cold]
+    fn refusal(&self) -> Error {
+        self.gone().cloned().unwrap_or(WindowError::Revoked.into())
+    }
+
+    #[inline(always)]
     pub fn try_enter(&self) -> Option<Pass<'_>> {
-        let is_there = self.visit.as_ref().is_none_or(|visit| visit.gone.get().is_none());
-        is_there.then(|| self.gate.get().enter(self.key)).flatten()
+        self.gone().is_none().then(|| self.gate.get().enter(self.key)).flatten()
     }
 
     pub fn enter(&self) -> Result<Pass<'_>> {
-        let gone = || self.visit.as_ref().and_then(|visit| visit.gone.get().cloned());
-        self.try_enter().ok_or_else(|| gone().unwrap_or(WindowError::Revoked.into()))
+        self.try_enter().ok_or_else(|| self.refusal())
+    }
+
+    /// Runs `read`, and says whether the grant was open throughout. That spares the exchange of entering.
+    #[inline(always)]
+    pub fn try_read(&self, read: impl FnOnce()) -> Option<()> {
+        // This process's own references may be in use on pages that are back.
+        let Some(visit) = &self.visit else { return self.try_enter().map(|_pass| read()) };
+        let gate = self.gate.get();
+        (gate.is_open(self.key) && visit.gone.get().is_none()).then(read).filter(|()| gate.is_open(self.key))
+    }
+
+    /// Fails unless the grant has been open all along.
+    pub fn check(&self) -> Result<()> {
+        self.try_read(|| ()).ok_or_else(|| self.refusal())
     }
 }
 

@@ -25,7 +25,9 @@ use super::runs::{Pages, Runs};
 use super::visit::{Doorway, Entrance, Visitor};
 use super::{Party, Reach, Vigil};
 use crate::control;
+use crate::gpu::DeviceRegion;
 use crate::pipeline::Node;
+use crate::pipeline::device::{Lent, Whereabouts};
 
 /// Far more than an owner that reads them falls behind by.
 const MOST_NOTICES: usize = 1 << 16;
@@ -42,11 +44,15 @@ struct Holder {
     /// Kept until it has mapped the window, after which its data needs no answer.
     vigil: Option<Vigil>,
     exposed: Option<Exposed>,
+    /// A window on a GPU, for the holder to read.
+    lent: Option<Lent>,
 }
 
 impl Holder {
     fn shut_out(&mut self) {
         (self.vigil, self.exposed) = (None, None);
+        // A read that is still under way harms nobody, and fails.
+        self.lent.take().into_iter().for_each(Lent::settle);
     }
 }
 
@@ -66,6 +72,12 @@ struct State {
     expiry: Option<AbortHandle>,
     /// Why the pages will never be back.
     failure: Option<Error>,
+}
+
+impl State {
+    fn holder(&mut self, id: HolderId) -> &mut Holder {
+        self.holders.iter_mut().find(|holder| holder.id == id).expect("the grant is open to it")
+    }
 }
 
 /// See the [module](self).
@@ -113,6 +125,7 @@ impl Granted {
                 is_active: true,
                 vigil,
                 exposed: None,
+                lent: None,
             });
             self.changed.notify_waiters();
         }
@@ -157,7 +170,7 @@ impl Granted {
         state
             .holders
             .iter_mut()
-            .filter(|known| Some(known.id) == holder)
+            .filter(|known| Some(known.id) == holder && known.lent.is_none())
             .for_each(|known| known.vigil = None);
         Ok(then(&state.entrances[index].1))
     }
@@ -166,8 +179,7 @@ impl Granted {
     pub(super) async fn expose(&self, id: HolderId) -> Result<Option<Vec<Key>>> {
         let keys = |fresh: Option<Exposed>| {
             let mut state = self.open_state(Some(id))?;
-            let holder = state.holders.iter_mut().find(|holder| holder.id == id);
-            let exposed = &mut holder.expect("the grant is open to it").exposed;
+            let exposed = &mut state.holder(id).exposed;
             *exposed = exposed.take().or(fresh);
             Ok(exposed.as_ref().map(Exposed::keys))
         };
@@ -177,6 +189,12 @@ impl Granted {
         let claim = self.claim(Some(id))?;
         let fresh = self.runtime.spawn_blocking(|| Exposed::new(claim)).await;
         keys(fresh.map_err(|cause| Error::system("register a grant's pages", cause))?)
+    }
+
+    /// Lets a holder on this host read `window`, and returns where it finds that.
+    pub(super) fn lend(&self, id: HolderId, window: DeviceRegion, is_abroad: bool) -> Result<Whereabouts> {
+        let mut state = self.open_state(Some(id))?;
+        Ok(state.holder(id).lent.get_or_insert_with(|| Lent::new(window, false)).whereabouts(is_abroad))
     }
 
     /// This process's own way to the pages, if they are in host memory.
