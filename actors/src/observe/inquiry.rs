@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 use tokio::runtime::Handle;
 use tokio::sync::oneshot;
 
-use super::report::{RankReport, Report};
+use super::report::{Awaited, RankReport, Report};
 use crate::pipeline::{Clock, Destination, Lane, LaneId, Node, Realm, Receive, Transmit};
 
 pub(crate) const LANE: LaneId = LaneId { realm: Realm::Inquiry, number: 0 };
@@ -106,19 +106,22 @@ async fn ask(node: &Weak<Node>, peer: usize, patience: Duration) -> Result<RankR
     }
 }
 
-/// Asks `first`, and then the ranks that any is waiting for, until `most` have been asked.
+/// Asks `first`, and then the ranks that any is waiting for, until `most` have been asked. Half of those
+/// are kept for ranks that have not entered a call, since the fault is likelier to lie with them.
 async fn gather(
     node: Weak<Node>,
     own: RankReport,
-    first: Vec<usize>,
+    first: Vec<Awaited>,
     most: usize,
     patience: Duration,
 ) -> Report {
     let (node, mut asked, mut answers) = (&node, BTreeSet::from([own.rank]), FuturesUnordered::new());
     let (mut wanted, mut report) = (first, Report { ranks: vec![own], unanswered: Vec::new() });
     loop {
-        for peer in wanted.drain(..).filter(|&peer| asked.len() <= most && asked.insert(peer)) {
-            answers.push(async move { (peer, ask(node, peer, patience).await) });
+        for Awaited { rank: peer, entered } in wanted.drain(..) {
+            if asked.len() <= (if entered { most / 2 } else { most }) && asked.insert(peer) {
+                answers.push(async move { (peer, ask(node, peer, patience).await) });
+            }
         }
         match answers.next().await {
             Some((_, Ok(answer))) => {
@@ -134,9 +137,13 @@ async fn gather(
     report
 }
 
+fn everyone(world: usize) -> Vec<Awaited> {
+    (0..world).map(|rank| Awaited { rank, entered: false }).collect()
+}
+
 /// Asks every rank, and gives each at most `timeout`. It needs a tokio runtime.
 pub fn survey(node: &Arc<Node>, timeout: Duration) -> impl Future<Output = Report> + Send + 'static {
-    let everyone = (0..node.world()).collect();
+    let everyone = everyone(node.world());
     gather(Arc::downgrade(node), node.flight_report(), everyone, usize::MAX, timeout.min(PATIENCE))
 }
 
@@ -163,8 +170,7 @@ pub(crate) fn investigate(node: &Node, is_expected: bool) {
     let (weak, rank, world) = (weak.clone(), node.rank(), node.world());
     let task = runtime.spawn(async move {
         let Some(own) = weak.upgrade().map(|node| node.flight_report()) else { return Report::default() };
-        let first =
-            if world <= MOST_ASKED_AT_A_TIMEOUT { (0..world).collect() } else { own.awaited().collect() };
+        let first = if world <= MOST_ASKED_AT_A_TIMEOUT { everyone(world) } else { own.awaited().collect() };
         let report = gather(weak, own, first, MOST_ASKED_AT_A_TIMEOUT, PATIENCE).await;
         match is_expected {
             true => tracing::debug!(target: "fanfold", rank, "a receive timed out: {report}"),

@@ -93,30 +93,38 @@ impl RankReport {
         self.waiting.iter().chain(self.finished.last().filter(|call| call.outcome != CallOutcome::Done))
     }
 
-    pub(super) fn awaited(&self) -> impl Iterator<Item = usize> {
-        self.held_up().flat_map(|call| &call.awaited).map(|awaited| awaited.rank)
+    pub(super) fn awaited(&self) -> impl Iterator<Item = Awaited> {
+        self.held_up().flat_map(|call| &call.awaited).copied()
     }
 }
 
 impl Report {
     /// The ranks that others wait for and that wait for nobody, or did not answer: look there first. If
-    /// ranks wait and there is none, they wait for each other.
+    /// ranks wait and there is none, they wait for each other, or for ranks that were not asked.
     pub fn suspects(&self) -> Vec<usize> {
-        let mut awaited: BTreeSet<_> = self.ranks.iter().flat_map(RankReport::awaited).collect();
-        for rank in self.ranks.iter().filter(|rank| rank.awaited().next().is_some()) {
-            awaited.remove(&rank.rank);
-        }
-        awaited.into_iter().collect()
+        let idle = self.ranks.iter().filter(|rank| rank.awaited().next().is_none()).map(|rank| rank.rank);
+        let ends: BTreeSet<_> = idle.chain(self.unanswered.iter().map(|&(rank, _)| rank)).collect();
+        self.awaited().intersection(&ends).copied().collect()
+    }
+
+    fn awaited(&self) -> BTreeSet<usize> {
+        self.ranks.iter().flat_map(RankReport::awaited).map(|awaited| awaited.rank).collect()
     }
 }
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let suspects: Vec<_> = self.suspects().iter().map(|rank| format!("rank {rank}")).collect();
-        match self.ranks.iter().any(|rank| rank.awaited().next().is_some()) {
-            false => write!(f, "no call waits for a particular rank")?,
-            true if suspects.is_empty() => write!(f, "the ranks wait for each other")?,
-            true => write!(f, "the waiting ends at {}", suspects.join(", "))?,
+        let awaited = self.awaited();
+        let has_answered = |&rank: &usize| self.ranks.binary_search_by_key(&rank, |own| own.rank).is_ok();
+        if !suspects.is_empty() {
+            write!(f, "the waiting ends at {}", suspects.join(", "))?;
+        } else if awaited.is_empty() {
+            write!(f, "no call waits for a particular rank")?;
+        } else if awaited.iter().all(has_answered) {
+            write!(f, "the ranks wait for each other")?;
+        } else {
+            write!(f, "the waiting leads to ranks that were not asked: `report` asks them all")?;
         }
         for RankReport { rank, waiting, unlisted, finished } in &self.ranks {
             write!(f, "\nrank {rank}{}", if waiting.is_empty() { " waits in no call" } else { "" })?;

@@ -90,9 +90,10 @@ fn a_timeout_leaves_a_report_that_leads_to_the_rank_at_fault() {
             };
         }
         let report = comms[0].timeout_report().wait().unwrap().unwrap();
-        println!("{report}");
         assert!(report.ranks.len() <= 17 && report.unanswered.is_empty(), "{report}");
         assert!(report.suspects().contains(&last) && !report.suspects().contains(&1), "{report}");
+        let has_answered = |rank: &usize| report.ranks.iter().any(|own| own.rank == *rank);
+        assert!(report.suspects().iter().all(has_answered), "{report}");
         assert!(report.to_string().contains("in barrier #0 for rank 1 (nothing heard)"), "{report}");
     }
 }
