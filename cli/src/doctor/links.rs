@@ -1,6 +1,6 @@
 //! The paths and figures of the pairs, for people: matrices in a small world, and the extremes in a large one.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use super::Findings;
 use super::pairs::{BULK_BYTES, MOST_RANKS_IN_FULL, Pair, Spread, by_path};
@@ -50,7 +50,9 @@ fn show_path(page: &mut Page, letter: char, alike: &[&Pair]) {
     let first = alike[0];
     let (transport, secrecy) =
         (first.transport.as_deref().unwrap_or(""), if first.is_encrypted { ", encrypted" } else { "" });
-    let pairs = count(alike.len().div_ceil(2), "pair");
+    let ends: HashSet<_> =
+        alike.iter().map(|pair| (pair.from.min(pair.to), pair.from.max(pair.to))).collect();
+    let pairs = count(ends.len(), "pair");
     page.line(format!(
         "  {letter}  {transport}{secrecy}: {pairs}, such as ranks {} and {}",
         first.from, first.to
