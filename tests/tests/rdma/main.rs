@@ -3,4 +3,5 @@
 //! The ignored tests run one at a time, in the guest of `tests/rdma/run`.
 
 mod choice;
+mod collectives;
 mod wires;

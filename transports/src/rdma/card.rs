@@ -49,6 +49,12 @@ pub struct Card {
     state: Mutex<State>,
 }
 
+/// What a card's task sleeps on.
+struct Channels {
+    completions: AsyncFd<OwnedFd>,
+    device: AsyncFd<OwnedFd>,
+}
+
 #[derive(Default)]
 struct State {
     queues: FxHashMap<u32, Queue>,
@@ -93,12 +99,16 @@ impl Card {
         CARDS.get().filter(|_| !is_forked()).map_or(&[], Vec::as_slice)
     }
 
-    fn open(index: u8, port: Port) -> io::Result<(Self, AsyncFd<OwnedFd>)> {
+    fn open(index: u8, port: Port) -> io::Result<(Self, Channels)> {
         let capacity = FIRST_COMPLETIONS.min(port.limits.max_cqe as usize);
         let completions = Completions::new(port.device.clone(), capacity)?;
-        let channel = completions.as_fd().try_clone_to_owned()?;
         // SAFETY: the descriptor is owned, and nothing here replaces or closes it.
-        let channel = unsafe { AsyncFd::register_with_interest(channel, tokio::io::Interest::READABLE) }?;
+        let watch =
+            |channel| unsafe { AsyncFd::register_with_interest(channel, tokio::io::Interest::READABLE) };
+        let channels = Channels {
+            completions: watch(completions.as_fd().try_clone_to_owned()?)?,
+            device: watch(port.device.events()?)?,
+        };
         let (domain, address) = (Domain::new(port.device.clone())?, SINK.as_ptr().expose_provenance() as u64);
         // SAFETY: it gives no remote rights.
         let sink = unsafe { domain.register(Pages::At(address), 1, address, IBV_ACCESS_LOCAL_WRITE) }?;
@@ -112,7 +122,7 @@ impl Card {
             serves_windows: AtomicBool::new(false),
             state: Mutex::new(State { capacity, reserved: SPARE_COMPLETIONS, ..State::default() }),
         };
-        Ok((card, channel))
+        Ok((card, channels))
     }
 
     pub fn name(&self) -> &str {
@@ -125,13 +135,18 @@ impl Card {
         (!is_forked()).then(|| Turn { card: self, state: self.state.lock(), woken: Woken(Vec::new()) })
     }
 
-    async fn run(&self, channel: AsyncFd<OwnedFd>) -> Option<()> {
+    async fn run(&self, channels: Channels) -> Option<()> {
         let mut is_ticking = false;
         loop {
             let has_fired = tokio::select! {
-                ready = channel.readable() => {
+                ready = channels.completions.readable() => {
                     ready.ok()?.clear_ready();
                     self.completions.take_events()
+                }
+                ready = channels.device.readable() => {
+                    ready.ok()?.clear_ready();
+                    self.heed_device();
+                    false
                 }
                 () = tokio::time::sleep(TICK), if is_ticking => false,
             };
@@ -142,6 +157,17 @@ impl Card {
                 turn.arm();
             }
             turn.poll(false);
+        }
+    }
+
+    /// A device's ports share its events, so whichever reads a fatal one ends the queues of all.
+    fn heed_device(&self) {
+        if self.port.device.take_events() {
+            let ports =
+                Self::opened().iter().filter(|card| Arc::ptr_eq(&card.port.device, &self.port.device));
+            for mut turn in ports.filter_map(Self::turn) {
+                turn.fail_all(io::Error::other("its device has reported a fatal error"));
+            }
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::ffi::{CStr, c_uint};
 use std::io;
-use std::os::fd::{AsRawFd, BorrowedFd};
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
 use super::sys::*;
@@ -70,6 +70,28 @@ impl Device {
         check(count.min(0) as _, "read its addresses")?;
         gids.truncate(count as usize);
         Ok(gids)
+    }
+
+    /// A descriptor that is readable when there are events to [take](Self::take_events).
+    pub fn events(&self) -> io::Result<OwnedFd> {
+        // SAFETY: the context keeps its descriptor open.
+        let events = unsafe { BorrowedFd::borrow_raw(self.operations().async_fd) };
+        rustix::io::ioctl_fionbio(events, true)?;
+        events.try_clone_to_owned()
+    }
+
+    /// Reads and acknowledges the events, and returns whether one says that no more completions will come.
+    /// Any other trouble fails the requests that it concerns.
+    pub fn take_events(&self) -> bool {
+        let (mut event, mut is_fatal) = (ibv_async_event::default(), false);
+        // SAFETY: both pointers are valid, and each event is acknowledged once.
+        unsafe {
+            while (self.library.ibv_get_async_event)(self.context.raw(), &mut event) == 0 {
+                is_fatal |= matches!(event.event_type, IBV_EVENT_CQ_ERR | IBV_EVENT_DEVICE_FATAL);
+                (self.library.ibv_ack_async_event)(&mut event);
+            }
+        }
+        is_fatal
     }
 
     /// The table of the functions that the header defines inline.

@@ -75,6 +75,13 @@ structs! {
         _before_post: [usize; 12],
         post_send = "ops.post_send": Option<Post<ibv_send_wr>>,
         post_recv = "ops.post_recv": Option<Post<ibv_recv_wr>>,
+        _after_post: [usize; 5],
+        cmd_fd: c_int,
+        async_fd: c_int,
+    }
+    ibv_async_event {
+        element: usize,
+        event_type: c_uint,
     }
     ibv_qp {
         _owners: [usize; 6],
@@ -267,6 +274,9 @@ constants! {
     IBV_WR_RDMA_READ: c_uint = 4;
     IBV_SEND_SIGNALED: c_uint = 1 << 1;
     IBV_SEND_INLINE: c_uint = 1 << 3;
+
+    IBV_EVENT_CQ_ERR: c_uint = 0;
+    IBV_EVENT_DEVICE_FATAL: c_uint = 8;
 
     IBV_WC_SUCCESS: c_uint = 0;
     IBV_WC_RETRY_EXC_ERR: c_uint = 12;
