@@ -1,6 +1,7 @@
-//! Bulk sends over one Soft-RoCE wire, in turns with `ib_write_bw`: `tests/rdma/run bench`.
+//! Bulk sends over one Soft-RoCE wire, in turns with `ib_write_bw`: `tests/rdma/run bench [ROUNDS]`.
 
 use std::env;
+use std::ffi::OsStr;
 use std::process::Command;
 use std::time::Instant;
 
@@ -9,8 +10,9 @@ use fanfold_tests::processes::{Process, all_succeed, place, start_all, wait_unti
 use fanfold_transports::rdma::traffic;
 
 const MIB: usize = 1 << 20;
-const BYTES_IN_A_RUN: usize = 128 * MIB;
-const ROUNDS: usize = 5;
+const BYTES_IN_A_RUN: usize = 64 * MIB;
+/// `ib_write_bw` refuses fewer.
+const LEAST_WRITES: usize = 5;
 /// Where `ib_write_bw` listens, as `/proc/net/tcp` shows it.
 const LISTENING: &str = ":4853 00000000:0000 0A";
 
@@ -18,17 +20,19 @@ const LISTENING: &str = ":4853 00000000:0000 0A";
 enum Case {
     WriteBw,
     Buffer,
+    UnpinnedBuffer,
     Slice,
     EncryptedBuffer,
 }
 
-/// The first is `ib_write_bw`'s default size, and the second that of Fanfold's frames.
-const CASES: [(Case, usize); 7] = [
+/// The first is `ib_write_bw`'s default size.
+const CASES: [(Case, usize); 8] = [
     (Case::WriteBw, 64 << 10),
-    (Case::WriteBw, 256 << 10),
+    (Case::WriteBw, MIB),
     (Case::WriteBw, 16 * MIB),
     (Case::Buffer, MIB),
     (Case::Buffer, 16 * MIB),
+    (Case::UnpinnedBuffer, 16 * MIB),
     (Case::Slice, 16 * MIB),
     (Case::EncryptedBuffer, 16 * MIB),
 ];
@@ -40,20 +44,27 @@ fn main() {
             (_, bytes) => rank(&mut HostBuffer::from_slice(&vec![1; bytes]).unwrap(), bytes),
         };
     }
+    let rounds = env::args().nth(1).map_or(5, |rounds| rounds.parse().expect("a number of rounds"));
     let mut runs = CASES.map(|_| Vec::new());
-    for _ in 0..ROUNDS {
+    for _ in 0..rounds {
         for (index, (case, bytes)) in CASES.into_iter().enumerate() {
             runs[index].push(if let Case::WriteBw = case { write_bw(bytes) } else { fanfold(index) });
         }
     }
     runs.iter_mut().for_each(|runs| runs.sort_by(|a, b| a.0.total_cmp(&b.0)));
     let peers = CASES.iter().zip(&runs).filter(|((case, _), _)| matches!(case, Case::WriteBw));
-    let best = peers.map(|(_, runs)| runs[ROUNDS / 2].0).fold(0.0, f64::max);
+    let best = peers.map(|(_, runs)| runs[rounds / 2].0).fold(0.0, f64::max);
     for ((case, bytes), runs) in CASES.iter().zip(runs) {
-        let ((rate, counts), least, most) = (&runs[ROUNDS / 2], runs[0].0, runs[ROUNDS - 1].0);
+        let ((rate, counts), least, most) = (&runs[rounds / 2], runs[0].0, runs[rounds - 1].0);
         let (kib, share) = (bytes >> 10, 100.0 * rate / best);
         println!("{case:?}, {kib} KiB: {rate:.0} MiB/s ({least:.0} to {most:.0}), {share:.0}%{counts}");
     }
+}
+
+fn on_cores(cores: &str, program: impl AsRef<OsStr>) -> Command {
+    let mut command = Command::new("taskset");
+    command.args(["-c", cores]).arg(program);
+    command
 }
 
 /// The rate in MiB/s, and what each end posted.
@@ -61,7 +72,8 @@ fn fanfold(index: usize) -> (f64, String) {
     let folder = tempfile::tempdir().unwrap();
     let encryption = if let Case::EncryptedBuffer = CASES[index].0 { "always" } else { "off" };
     let rank = |rank| {
-        let mut command = Command::new(env::current_exe().unwrap());
+        let cores = if let Case::UnpinnedBuffer = CASES[index].0 { "0,1" } else { ["0", "1"][rank] };
+        let mut command = on_cores(cores, env::current_exe().unwrap());
         command.env("CASE", index.to_string()).env("FANFOLD_RDMA_DEVICES", format!("rxe{rank}"));
         command.env("FANFOLD_TRANSPORTS", "rdma").env("FANFOLD_ENCRYPTION", encryption);
         place(command, rank, 2, &format!("file://{}", folder.path().display()))
@@ -94,14 +106,15 @@ fn rank(data: &mut impl DataMut<u8>, bytes: usize) {
 }
 
 fn write_bw(bytes: usize) -> (f64, String) {
-    let start = |device, server: &[&str]| {
-        let (size, count) = (bytes.to_string(), (BYTES_IN_A_RUN / bytes).to_string());
+    let start = |end: &str, server: &[&str]| {
+        let device = &format!("rxe{end}");
+        let (size, count) = (bytes.to_string(), (BYTES_IN_A_RUN / bytes).max(LEAST_WRITES).to_string());
         let options = ["-d", device, "-x", "1", "-s", &size, "-n", &count, "-F", "--output=bandwidth"];
-        Process::start(Command::new("ib_write_bw").args(options).args(server))
+        Process::start(on_cores(end, "ib_write_bw").args(options).args(server))
     };
-    let server = start("rxe1", &[]);
+    let server = start("1", &[]);
     wait_until("it listened", || std::fs::read_to_string("/proc/net/tcp").unwrap().contains(LISTENING));
-    let outputs = all_succeed([start("rxe0", &["127.0.0.1"]), server]);
+    let outputs = all_succeed([start("0", &["127.0.0.1"]), server]);
     let rate = outputs[0].split_whitespace().last().and_then(|word| word.parse().ok());
     (rate.unwrap_or_else(|| panic!("ib_write_bw printed {}", outputs[0])), String::new())
 }

@@ -125,8 +125,8 @@ pub trait SharedHeap {
     /// or a card reads it. It must not change until the frame has been [taken](Self::taken).
     fn send_lent(&mut self, header: &Header, offset: u64, len: usize) -> bool;
 
-    /// How many of the frames sent so far, lent or not, the peer is known to have consumed. A lent one
-    /// always comes to count.
+    /// How many of the frames sent so far, lent or not, the peer is known to have consumed. The last that
+    /// was lent before each flush always comes to count.
     fn taken(&mut self) -> u64;
 
     /// Maps `len` bytes at `offset` of the peer's heap.

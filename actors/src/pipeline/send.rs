@@ -231,8 +231,7 @@ impl Work for Outgoing<'_> {
         let (total, mut moved) = (data.len().max(1), 0);
         let end = if self.placing.is_some() { halves::middle(total) } else { total };
         // Lending costs nothing, so it goes as far as it is allowed.
-        let quota =
-            if heap_offset.is_some() && port.peer_heap().is_some() { usize::MAX } else { QUOTA_BYTES };
+        let quota = if heap_offset.is_some() && port.lends() { usize::MAX } else { QUOTA_BYTES };
         loop {
             let sent = port.channels[seat].out.sent as usize;
             let payload = match data.is_empty() {

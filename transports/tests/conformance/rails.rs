@@ -98,6 +98,25 @@ fn large_frames_stripe_and_share_doorbells() {
 
 #[test]
 #[ignore = "needs Soft-RoCE: tests/rdma/run"]
+fn frames_that_are_lent_together_earn_one_credit() {
+    Wires::BOTH.test(async |a, b, _| {
+        let (len, mut memory) = (40_000, HostBytes::zeroed(120_000, 1).unwrap());
+        memory.as_mut_slice().copy_from_slice(&[0, 1, 2].map(|number| payload(number, len)).concat());
+        let start = Buffers::input(memory.borrow(0..len)).heap_offset(Side::Input).unwrap();
+        for number in 0..3 {
+            let offset = start + (number * len) as u64;
+            assert!(a.link().shared_heap().unwrap().send_lent(&header(number), offset, len));
+        }
+        let credits = || posted("rxe1").work_requests + posted("rxe3").work_requests;
+        let (before, sizes) = (credits(), [len; 3]);
+        let are_taken = |link: &mut dyn Link| Ok((link.shared_heap().unwrap().taken() == 3).then_some(()));
+        join!(a.until(Interest::FramesAndRoom, are_taken), receive_all(&b, &sizes)).0.unwrap();
+        assert_eq!(credits() - before, 1);
+    });
+}
+
+#[test]
+#[ignore = "needs Soft-RoCE: tests/rdma/run"]
 fn lost_packets_cost_no_frame_and_no_rail() {
     Wires::BOTH.test(async |a, b, rails| {
         let _faults = [0, 1].map(|wire| Fault::on(wire, "lossy"));

@@ -42,6 +42,12 @@ impl<'a> Payload<'a> {
 }
 
 impl Port {
+    /// Whether a large payload in the heap is sent with no copy.
+    #[inline]
+    pub fn lends(&self) -> bool {
+        self.link.as_ref().is_some_and(|link| link.takes_lent_frames())
+    }
+
     /// Sends as much of `payload` as fits in a frame and is allowed, and returns how much.
     #[inline]
     pub fn send(&mut self, seat: Seat, payload: Payload<'_>) -> usize {
@@ -56,11 +62,9 @@ impl Port {
     #[inline(always)]
     fn send_part(&mut self, seat: Seat, payload: Payload<'_>, kept: Option<u64>) -> usize {
         let must_queue = self.channels[seat].out.hitch == Hitch::Queue;
-        let lent = payload.heap_offset.filter(|_| {
-            !must_queue
-                && payload.bytes.len() >= Payload::LEAST_LENT_BYTES
-                && self.link.as_ref().is_some_and(|link| link.takes_lent_frames())
-        });
+        let lent = payload
+            .heap_offset
+            .filter(|_| !must_queue && payload.bytes.len() >= Payload::LEAST_LENT_BYTES && self.lends());
         let mut len = payload.bytes.len();
         if len > SMALL_BYTES {
             let copied = self.link.as_ref().map_or(SMALL_BYTES, |link| link.max_payload());

@@ -259,6 +259,12 @@ impl SharedHeap for RdmaLink {
         if !self.has_room(len) {
             return false;
         }
+        // Frames that share a doorbell share a credit too.
+        let previous = self.outbox.unconsumed.back().and_then(|frame| frame.carrier);
+        if previous.is_some_and(|(rail, _)| !self.rails[rail].batch.is_empty()) {
+            // SAFETY: it is still in that batch.
+            unsafe { self.outbox.stop_awaiting_last() };
+        }
         match self.outbox.push_lent(header, offset, len) {
             Ok(()) => self.dispatch(self.outbox.unconsumed.len() - 1),
             Err(cause) => self.end(cause),

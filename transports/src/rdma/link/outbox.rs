@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::io;
+use std::mem::offset_of;
 use std::sync::Arc;
 
 use fanfold_core::View;
@@ -79,6 +80,17 @@ impl Outbox {
         unsafe { self.ring.frame(self.end, PREFIX_BYTES) }.write(bytemuck::bytes_of(&prefix).into());
         self.keep(len, Some((memory, address)));
         Ok(())
+    }
+
+    /// Spares the peer a credit for the last frame. Never on an encrypted link.
+    ///
+    /// # Safety
+    /// No card may have been given that frame yet.
+    pub unsafe fn stop_awaiting_last(&mut self) {
+        let Some(last) = self.unconsumed.back() else { return };
+        // SAFETY: the caller's condition.
+        let prefix = unsafe { self.ring.frame(last.position, PREFIX_BYTES) };
+        prefix.skip(offset_of!(Prefix, is_awaited)).write(bytemuck::bytes_of(&0u32).into());
     }
 
     #[inline]
