@@ -3,6 +3,7 @@
 mod abandoned;
 mod buffers;
 mod calls;
+mod devices;
 mod peers;
 mod pressure;
 mod ranks;
