@@ -42,7 +42,7 @@ pub enum Error {
 
     /// The other end of a connection holds a different secret.
     #[error(
-        "{peer} holds a different secret: give every rank the same FANFOLD_SECRET or FANFOLD_SECRET_FILE"
+        "{peer} holds a different secret: give every process the same FANFOLD_SECRET or FANFOLD_SECRET_FILE"
     )]
     WrongSecret { peer: String },
 
@@ -187,11 +187,13 @@ pub enum Error {
     Connect { address: String, problem: String },
 
     /// The other end of a connection between two endpoints has gone.
-    #[error("{peer} is gone ({cause}): connect again once it is back")]
+    #[error("{peer} is gone ({cause}): a new connection is needed")]
     Disconnected { peer: String, cause: String },
 
     /// A message to or from the other end of a connection was not through in time.
-    #[error("timed out after {after:?} waiting for {peer}: see whether it is stuck, or allow a longer timeout")]
+    #[error(
+        "timed out after {after:?} waiting for {peer}: see whether it is stuck, or allow a longer timeout"
+    )]
     PeerTimeout { peer: String, after: Duration },
 
     /// Any other failure that concerns the other end of a connection, whose name is in the message.

@@ -25,6 +25,8 @@ const SMALLEST_BYTES: usize = 128;
 const LARGEST_ALIGNMENT: usize = 2 << 20;
 /// Freed memory that keeps its pages, because faulting them in costs more than a call on them.
 const WARM_BYTES: usize = 16 << 20;
+/// The same while there is a [`Warmth`], unless it is over a sixteenth of the machine.
+const MOST_WARM_BYTES: usize = 1 << 30;
 
 static mut HEAP: Mutex<Option<Heap>> = Mutex::new(None);
 /// How many forks lie between this process and the first to have a heap.
@@ -38,6 +40,7 @@ struct Heap {
     /// By offset, the extents that have pages, and what is [`attached`] to those.
     resident: BTreeMap<u64, (Extent, Option<Arc<dyn Any + Send + Sync>>)>,
     warm_bytes: usize,
+    warmths: usize,
     machine_bytes: u128,
 }
 
@@ -103,6 +106,7 @@ impl Heap {
             free: [const { Vec::new() }; _],
             resident: BTreeMap::new(),
             warm_bytes: 0,
+            warmths: 0,
             machine_bytes: (machine.totalram as u128 + machine.totalswap as u128) * machine.mem_unit as u128,
         })
     }
@@ -132,7 +136,9 @@ impl Heap {
     fn give_back(&mut self, mut extent: Extent) {
         let size = 1 << extent.class;
         let hole = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
-        if self.warm_bytes + extent.used > WARM_BYTES
+        let most =
+            if self.warmths == 0 { 0 } else { MOST_WARM_BYTES.min((self.machine_bytes / 16) as usize) };
+        if self.warm_bytes + extent.used > most.max(WARM_BYTES)
             && size >= rustix::param::page_size() as u64
             && rustix::fs::fallocate(&self.file, hole, extent.offset, size).is_ok()
         {
@@ -141,6 +147,27 @@ impl Heap {
         }
         self.warm_bytes += extent.used;
         self.free[extent.class as usize].push(extent);
+    }
+}
+
+/// While one lives, the heap keeps the pages of far more freed memory. Dropping the last releases them.
+#[derive(Debug)]
+pub struct Warmth(());
+
+impl Warmth {
+    /// For as long as large buffers are likely to come and go.
+    pub fn keep() -> io::Result<Self> {
+        heap()?.warmths += 1;
+        Ok(Self(()))
+    }
+}
+
+impl Drop for Warmth {
+    fn drop(&mut self) {
+        let Ok(mut heap) = heap() else { return };
+        (heap.warmths, heap.warm_bytes) = (heap.warmths.saturating_sub(1), 0);
+        let free = std::mem::replace(&mut heap.free, [const { Vec::new() }; _]);
+        free.into_iter().flatten().for_each(|extent| heap.give_back(extent));
     }
 }
 

@@ -18,7 +18,7 @@ pub use borrowed::{Borrowed, BorrowedMut, Buffers, Side};
 pub(crate) use cache::copy_around_cache;
 pub use cache::{Piece, copy_pieces_around_cache, prefetch_to_write};
 pub use gate::{Gate, Pass};
-pub use heap::{Loan, attached, heap_file};
+pub use heap::{Loan, Warmth, attached, heap_file};
 pub use lease::{Deed, Lease, LenderHeap, Snapshot};
 pub use mapping::{MappedFile, sealed_file};
 pub use owned::HostBytes;

@@ -1,5 +1,5 @@
-//! Collectives on serde values. The lengths go first, and then the values as CBOR, which describes
-//! itself and so suits every type that serde can derive.
+//! Collectives on serde values. The lengths go first, and then the values in the [`codec`] of
+//! remote calls.
 
 use fanfold_actors::pipeline::{Blocks, Call, Job, Memory, Shape};
 use fanfold_core::memory::Buffers;
@@ -8,6 +8,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::describe;
+use crate::rpc::codec;
 use crate::{Communicator, Steps};
 
 impl Communicator {
@@ -85,16 +86,14 @@ impl Communicator {
     }
 
     pub(crate) fn encode(&self, value: &impl Serialize) -> Result<Vec<u8>> {
-        let mut bytes = Vec::new();
         let failed = |cause| Error::Value { rank: self.rank(), problem: format!("serialised: {cause}") };
-        ciborium::into_writer(value, &mut bytes).map_err(failed).map(|()| bytes)
+        codec::encode(value).map_err(failed)
     }
 }
 
 fn decode<V: DeserializeOwned>(rank: usize, bytes: &[u8]) -> Result<V> {
     let name = std::any::type_name::<V>();
-    ciborium::from_reader(bytes)
-        .map_err(|cause| Error::Value { rank, problem: format!("read as a {name}: {cause}") })
+    codec::decode(bytes).map_err(|cause| Error::Value { rank, problem: format!("read as a {name}: {cause}") })
 }
 
 fn grow(bytes: &mut Vec<u8>, len: usize) -> Result<()> {

@@ -25,6 +25,7 @@ use super::budget::Share;
 use super::letter::{Reply, argument_lane, reply_lane};
 use super::parcel::{Incoming, MOST_INLINE_BYTES, Outgoing, shortened};
 use super::router::Route;
+use super::warmth;
 use crate::{Peer, Steps, TraceContext};
 
 thread_local! {
@@ -208,6 +209,7 @@ impl Job {
 
     async fn receive(&mut self) -> Result<(Incoming, Option<Share>), RpcError> {
         let (mut argument, caller) = (self.argument.take().ok_or(RpcError::Stopped)?, &self.context.caller);
+        warmth::note(argument.len_bytes(), &caller.party);
         if !argument.has_messages() {
             return Ok((argument, None));
         }
@@ -242,6 +244,7 @@ impl Job {
     /// Sends a reply, and the call's last letter if it `is_only`.
     async fn deliver(&self, mut reply: Outgoing, is_only: bool) -> Result<(), RpcError> {
         let (id, caller) = (self.id, &*self.context.caller);
+        warmth::note(reply.len_bytes() as u64, &caller.party);
         let label = reply.label(&caller.letterbox, &caller.lender);
         let (has_leases, has_messages) = (label.has_leases(), label.has_messages());
         let head =

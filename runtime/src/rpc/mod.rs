@@ -34,7 +34,7 @@ mod account;
 mod budget;
 mod buffers;
 mod client;
-mod codec;
+pub(crate) mod codec;
 mod connection;
 mod exchange;
 mod job;
@@ -47,6 +47,7 @@ mod parcel;
 mod party;
 mod router;
 mod serve;
+mod warmth;
 mod yielding;
 
 use std::fmt;

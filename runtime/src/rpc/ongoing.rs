@@ -17,6 +17,7 @@ use super::exchange::{Slot, Stage};
 use super::letter::{Opening, Request, WINDOW_BYTES, argument_lane, reply_lane};
 use super::line::Line;
 use super::parcel::{Incoming, Outgoing};
+use super::warmth;
 
 /// Dropping it cancels the call, unless that is over.
 pub struct Ongoing {
@@ -56,6 +57,7 @@ impl Ongoing {
                 .bytes(argument.len_bytes())
                 .in_trace(terms.trace)
         });
+        warmth::note(argument.len_bytes() as u64, &terms.server);
         line.calls.fetch_add(1, Ordering::Relaxed);
         Ok(Self {
             terms,
@@ -105,6 +107,7 @@ impl Ongoing {
         self.line.lender.sweep();
         let Some(mut parcel) = next? else { return Ok(None) };
         parcel.check(self.terms.limit).map_err(|cause| self.failure(cause))?;
+        warmth::note(parcel.len_bytes(), &self.terms.server);
         if parcel.has_messages() {
             Box::pin(self.receive(id, &mut parcel)).await?;
         }

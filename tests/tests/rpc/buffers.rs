@@ -1,7 +1,7 @@
 //! Buffers among the fields of arguments and replies.
 
-use fanfold::rpc::Method;
 use fanfold::HostBuffer;
+use fanfold::rpc::Method;
 use fanfold_tests::ranks::run;
 use rustix::process::Signal;
 

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use fanfold::HostBuffer;
 use fanfold::rpc::{MAX_CALLS, Method};
+use fanfold_tests::processes::wait_until;
 use fanfold_tests::ranks::run;
 use futures::future::try_join_all;
 use futures::{StreamExt, TryFutureExt};
@@ -91,4 +92,15 @@ fn a_service_is_not_ready_while_the_most_calls_are_in_flight() {
         calls.pop();
         assert_eq!(ready.await.unwrap().oneshot((1, 2)).await, Ok(3));
     });
+}
+
+#[test]
+fn the_pages_of_a_large_call_are_kept_for_the_next_and_then_released() {
+    play_role();
+    let server = Server::start("tcp", "thread", "127.0.0.1:0");
+    let client = run(server.connect()).client();
+    client.call(MAKE, &(10 << 20)).wait().unwrap();
+    client.call(ADD, &(1, 2)).wait().unwrap();
+    assert!(server.status_mib("RssShmem:") >= 39);
+    wait_until("the pages were released", || server.status_mib("RssShmem:") < 16);
 }

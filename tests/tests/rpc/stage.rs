@@ -88,8 +88,12 @@ impl Server {
     }
 
     pub fn peak_resident_mib(&self) -> usize {
+        self.status_mib("VmHWM:")
+    }
+
+    pub fn status_mib(&self, field: &str) -> usize {
         let status = std::fs::read_to_string(format!("/proc/{}/status", self.process.id())).unwrap();
-        let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
+        let line = status.lines().find_map(|line| line.strip_prefix(field)).unwrap();
         line.trim_end_matches("kB").trim().parse::<usize>().unwrap() >> 10
     }
 }

@@ -1,4 +1,4 @@
-//! How arguments and replies are encoded: each value is a [`Tag`] and then its contents.
+//! How the user's serde values are encoded: each value is a [`Tag`] and then its contents.
 //!
 //! The two ends are built apart, so an encoding must describe itself, or a value of the wrong type would
 //! decode as nonsense. CBOR and MessagePack do, but deliver `Some(None)` and `Some(())` as `None`.
