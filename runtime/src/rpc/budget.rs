@@ -1,13 +1,16 @@
 //! Bounds on the memory that one caller's calls of one method make a server hold. Calls past them wait.
 
+use std::collections::BTreeMap;
+use std::future::poll_fn;
 use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::task::{Poll, Waker};
 use std::time::Duration;
 
 use futures::future::{Either, select};
+use parking_lot::Mutex;
 use tokio::runtime::Handle;
-use tokio::sync::Notify;
 
 use super::parcel::MOST_INLINE_BYTES;
 
@@ -34,46 +37,68 @@ impl Default for Budgets {
 
 pub struct Budget {
     bytes: usize,
-    spent: AtomicUsize,
-    room: Notify,
+    books: Mutex<Books>,
+}
+
+/// Calls are known by their ids, which rise in the order they were made.
+#[derive(Default)]
+struct Books {
+    spent: usize,
+    holders: BTreeMap<u64, usize>,
+    waiting: BTreeMap<u64, Waker>,
 }
 
 impl Budget {
     fn new(bytes: usize) -> Arc<Self> {
-        Arc::new(Self { bytes, spent: 0.into(), room: Notify::new() })
+        Arc::new(Self { bytes, books: Mutex::default() })
     }
 
-    /// A share of nothing, which can grow without waiting.
-    pub fn share(self: Arc<Self>) -> Share {
-        Share { budget: self, bytes: 0 }
+    /// A share of nothing for call `id`, which can grow without waiting.
+    pub fn share(self: Arc<Self>, id: u64) -> Share {
+        Share { budget: self, id }
     }
 
-    /// Waits until some of the budget is left, and takes `bytes`.
-    pub async fn take(self: Arc<Self>, bytes: usize) -> Share {
-        while self.spent.load(Ordering::SeqCst) >= self.bytes {
-            self.room.notified().await;
-        }
-        let mut share = self.share();
+    /// Waits until call `id` is admitted, and takes `bytes`.
+    pub async fn take(self: Arc<Self>, id: u64, bytes: usize) -> Share {
+        let mut share = self.share(id);
+        let admitted = poll_fn(|cx| {
+            let mut books = share.budget.books.lock();
+            books.waiting.insert(id, cx.waker().clone());
+            if share.budget.next(&books).is_some_and(|(&next, _)| next == id) {
+                Poll::Ready(())
+            } else {
+                Poll::Pending
+            }
+        });
+        admitted.await;
         share.resize(bytes);
         share
+    }
+
+    /// The call to admit now. One that has been overtaken need not wait for room, since its caller may await
+    /// it before it reads the later ones.
+    fn next<'a>(&self, books: &'a Books) -> Option<(&'a u64, &'a Waker)> {
+        let is_earliest = |id| books.holders.keys().next().is_none_or(|holder| id < holder);
+        books.waiting.first_key_value().filter(|&(id, _)| books.spent < self.bytes || is_earliest(id))
     }
 }
 
 /// Part of a budget, which dropping gives back.
 pub struct Share {
     budget: Arc<Budget>,
-    bytes: usize,
+    id: u64,
 }
 
 impl Share {
     pub fn resize(&mut self, bytes: usize) {
-        let Budget { bytes: whole, spent, room } = &*self.budget;
-        let bytes = bytes.min(whole / LEAST_CALLS);
-        let change = bytes.wrapping_sub(std::mem::replace(&mut self.bytes, bytes));
-        // Whoever this admits passes the word on.
-        if spent.fetch_add(change, Ordering::SeqCst).wrapping_add(change) < *whole {
-            room.notify_one();
-        }
+        let (bytes, mut books) = (bytes.min(self.budget.bytes / LEAST_CALLS), self.budget.books.lock());
+        books.waiting.remove(&self.id);
+        let before =
+            if bytes == 0 { books.holders.remove(&self.id) } else { books.holders.insert(self.id, bytes) };
+        books.spent = books.spent + bytes - before.unwrap_or(0);
+        let next = self.budget.next(&books).map(|(_, waker)| waker.clone());
+        drop(books);
+        next.into_iter().for_each(Waker::wake);
     }
 
     /// Runs `handler`, and gives the bytes back if it is parked, by the clock of `runtime`.

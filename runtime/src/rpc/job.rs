@@ -141,12 +141,12 @@ impl Job {
         R: Serialize,
         F: Future<Output = Result<R, BoxError>> + Send,
     {
-        let (caller, route) = (self.context.caller.clone(), self.route.clone());
+        let (id, caller, route) = (self.id, self.context.caller.clone(), self.route.clone());
         let ((argument, argument_share), context) = (self.receive().await?, self.context.clone());
         let work = async move {
             // Only here has it seen the replies of the calls that came with it.
             let mut share = match route.reply_size.expected() {
-                Some(bytes) => Some(Box::pin(caller.budgets(route.name).replies.take(bytes)).await),
+                Some(bytes) => Some(Box::pin(caller.budgets(route.name).replies.take(id, bytes)).await),
                 None => None,
             };
             let encode =
@@ -160,7 +160,7 @@ impl Job {
             if share.is_some() || reply.len_bytes() > MOST_INLINE_BYTES {
                 route.reply_size.learn(reply.len_bytes());
                 share
-                    .get_or_insert_with(|| caller.budgets(route.name).replies.share())
+                    .get_or_insert_with(|| caller.budgets(route.name).replies.share(id))
                     .resize(reply.len_bytes());
             }
             Ok((reply, share))
@@ -214,7 +214,8 @@ impl Job {
             return Ok((argument, None));
         }
         let share = Box::pin(async {
-            let share = caller.budgets(self.route.name).arguments.take(argument.len_bytes() as usize).await;
+            let share =
+                caller.budgets(self.route.name).arguments.take(self.id, argument.len_bytes() as usize).await;
             argument.receive(&caller.party, argument_lane(self.id), caller.shared.gpu.as_ref()).await?;
             Ok(share)
         });

@@ -104,3 +104,17 @@ fn the_pages_of_a_large_call_are_kept_for_the_next_and_then_released() {
     assert!(server.status_mib("RssShmem:") >= 39);
     wait_until("the pages were released", || server.status_mib("RssShmem:") < 16);
 }
+
+#[test]
+fn large_calls_that_were_all_started_can_be_awaited_in_order() {
+    play_role();
+    for manner in ["thread", "threads"] {
+        let server = Server::start("tcp", manner, "127.0.0.1:0");
+        run(async {
+            let client = server.connect().await.client();
+            for call in launch((0..40).map(|_| client.call(MAKE, &(1 << 20)))) {
+                assert_eq!(call.await.unwrap().len(), 1 << 20);
+            }
+        });
+    }
+}
