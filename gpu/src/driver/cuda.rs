@@ -112,8 +112,8 @@ impl Driver for Cuda {
     }
 
     fn context(&self, device: i32) -> Result<Handle, Status> {
-        // SAFETY: the pointer is valid.
         returned(|context: *mut Handle| {
+            // SAFETY: the pointer is valid.
             status(unsafe { sys::cuDevicePrimaryCtxRetain(context.cast(), device) })
         })
     }

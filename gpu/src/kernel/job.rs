@@ -88,7 +88,8 @@ impl Reduction {
 
         // Vectors need every operand to reach a boundary after the same number of elements.
         let first = job.operands[0];
-        let align_alike = job.operands[..lens[0] + lens[1]].iter().all(|at| (at ^ first) % VECTOR_BYTES == 0);
+        let align_alike =
+            job.operands[..lens[0] + lens[1]].iter().all(|at| (at ^ first).is_multiple_of(VECTOR_BYTES));
         if align_alike && job.partial_sources | job.scaled_sources == 0 && job.partial_result == 0 {
             job.head = job.count.min(first.wrapping_neg() % VECTOR_BYTES / size);
             job.vectors = (job.count - job.head) / (VECTOR_BYTES / size);

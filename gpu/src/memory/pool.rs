@@ -36,11 +36,14 @@ struct Idle {
     events: Vec<Arc<Event>>,
 }
 
+/// A GPU of this process, and the process and number of a segment.
+type ImportKey = (usize, [u64; 2], u64);
+
 struct Pool {
     /// By GPU, kind and capacity, the latest last.
     idle: BTreeMap<(usize, Kind, usize), Vec<Idle>>,
-    /// By GPU, process and segment, with when each was last seen in use.
-    imports: BTreeMap<(usize, [u64; 2], u64), (Arc<Segment>, Instant)>,
+    /// With when each was last seen in use.
+    imports: BTreeMap<ImportKey, (Arc<Segment>, Instant)>,
     pauses: usize,
     has_sweeper: bool,
     /// Whether the sweeper will look again without being woken.

@@ -122,8 +122,8 @@ impl Segment {
         let handle = match self.handle.get() {
             Some(handle) => *handle,
             None => {
-                // SAFETY: the pointer is valid, and the driver checks the address.
                 let made = self.device.attempt("share memory with another process", |driver| {
+                    // SAFETY: the pointer is valid, and the driver checks the address.
                     returned(|handle| unsafe { driver.export(handle, self.address) })
                 })?;
                 *self.handle.get_or_init(|| made)

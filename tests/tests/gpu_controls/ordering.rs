@@ -60,8 +60,8 @@ fn new_stream() -> Stream {
 #[test]
 fn a_call_waits_for_work_on_a_raw_stream() {
     let stream = new_stream();
-    // SAFETY: the stream is of the buffer's GPU.
     a_call_waits_for(&stream, |x| {
+        // SAFETY: the stream is of the buffer's GPU.
         unsafe { x.with_address(stream.handle() as _, |at| fill(&stream, at)) }.unwrap()
     });
 }
