@@ -1,13 +1,18 @@
 //! What the actor does with a piece for host memory.
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use fanfold_core::Result;
+use tokio::sync::Semaphore;
 
 use super::held::Held;
 use super::staging::Chunk;
 use super::thread::on_helper;
 use super::{OpenFile, Route, Runs, disk};
+
+/// More copies at once would only keep the actor from giving the disk its next request.
+static CORES: LazyLock<Semaphore> =
+    LazyLock::new(|| Semaphore::new(std::thread::available_parallelism().map_or(1, usize::from)));
 
 /// At most one chunk's worth of a transfer.
 #[derive(Clone)]
@@ -50,6 +55,7 @@ impl Piece {
             return on_helper(read).await;
         }
         let mut chunk = self.stage(Chunk::take(self.extent_bytes()).await, direct).await?;
+        let _core = CORES.acquire().await;
         on_helper(move || {
             self.runs.gather(chunk.held().bytes(), disk::origin(&extent), lent.bytes_mut());
             Ok(())

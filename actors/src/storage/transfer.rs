@@ -18,6 +18,9 @@ use super::staging::{CHUNKS, Chunk, Parked};
 use super::thread::{Reply, run};
 use super::{BLOCK_BYTES, CHUNK_BYTES, OpenFile, Place, Route, Runs, device, disk};
 
+/// One thread copies a slice's chunks, and is faster if they are few enough to stay in the cache.
+const SLICE_WINDOW: usize = 8;
+
 /// Some bytes of a file, and the memory of as many bytes that they go to or come from.
 pub struct Span<'a> {
     /// The file.
@@ -85,7 +88,9 @@ impl<'t, 'a> Transfer<'t, 'a> {
     async fn send_all(&mut self) -> Result<()> {
         let mut cutter = Cutter::default();
         while let Some(cut) = cutter.next(self.spans, self.writing.is_some()) {
-            if self.in_flight() == CHUNKS {
+            let fills_slice = self.spans[cut.parts[0].span].place.is_slice() && self.writing.is_none();
+            let is_large = cut.piece.extent_bytes() > CHUNK_BYTES / 2;
+            while self.in_flight() >= if fills_slice && is_large { SLICE_WINDOW } else { CHUNKS } {
                 self.land().await?;
             }
             match self.writing.clone() {

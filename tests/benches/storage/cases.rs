@@ -13,7 +13,6 @@ const BYTES: usize = 1 << 30;
 pub fn all(bench: &Bench<'_>) -> Result {
     let values = noise(BYTES, 1);
     let (mut buffer, mut slice) = (HostBuffer::from_slice(&values)?, values.clone());
-    untouched(bench, &values)?;
     let (outcome, grown) = peak_growth(|| {
         files(bench, &values, &mut buffer, &mut slice)?;
         for (name, largest) in [("tensors under 8 KiB", 8 << 10), ("tensors under 256 KiB", 256 << 10)] {
@@ -21,8 +20,9 @@ pub fn all(bench: &Bench<'_>) -> Result {
         }
         shards(bench, &values, &mut slice)
     });
-    println!("most memory besides the buffers: {} MiB", grown >> 20);
-    outcome
+    outcome?;
+    println!("most memory besides the buffers so far: {} MiB", grown >> 20);
+    untouched(bench, &values)
 }
 
 fn untouched(bench: &Bench<'_>, values: &[u8]) -> Result {

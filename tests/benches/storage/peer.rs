@@ -1,4 +1,4 @@
-//! `fio`, by io_uring with `O_DIRECT`.
+//! `fio` at its fastest: io_uring with `O_DIRECT`, into registered buffers of huge pages.
 
 use std::path::Path;
 use std::process::Command;
@@ -10,7 +10,7 @@ pub const SCATTERED_BLOCKS: usize = 20_000;
 
 #[derive(Clone, Copy)]
 pub enum Fio {
-    /// All of the file, at the better of two block sizes and depths.
+    /// All of the file, at the better of two depths.
     Read,
     /// Blocks of 4 KiB in any order.
     Scattered,
@@ -23,7 +23,7 @@ impl Fio {
         match self {
             Self::Read => {
                 let rate = |shape| fio(path, "read", &format!("--rw=read --readonly {shape}"));
-                Ok(rate("--bs=1M --iodepth=32")?.max(rate("--bs=4M --iodepth=8")?))
+                Ok(rate("--bs=2M --iodepth=32")?.max(rate("--bs=2M --iodepth=8")?))
             }
             Self::Scattered => {
                 let job =
@@ -41,7 +41,15 @@ impl Fio {
 
 fn fio(path: &Path, direction: &str, job: &str) -> Result<f64> {
     let mut command = Command::new("fio");
-    command.args(["--name=peer", "--ioengine=io_uring", "--direct=1", "--output-format=json", "--filename"]);
+    command.args([
+        "--name=peer",
+        "--ioengine=io_uring",
+        "--direct=1",
+        "--fixedbufs",
+        "--output-format=json",
+        "--filename",
+    ]);
+    command.env("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1");
     let output = command.arg(path).args(job.split(' ')).output().map_err(|cause| format!("fio: {cause}"))?;
     if !output.status.success() {
         return Err(String::from_utf8_lossy(&output.stderr).into());
