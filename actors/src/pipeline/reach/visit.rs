@@ -134,9 +134,11 @@ impl Doorway {
 pub struct Visitor {
     /// `None` for this process.
     token: Option<u64>,
-    /// The pages, and the gates in them that are free, each with its offset in the heap.
-    gates: Mutex<(Vec<HostBytes>, Vec<(GatePointer, u64)>)>,
+    gates: Mutex<Gates>,
 }
+
+/// Pages, and the gates in them that are free, each with its offset in the heap.
+type Gates = (Vec<HostBytes>, Vec<(GatePointer, u64)>);
 
 /// Every visitor that may still hold its token.
 static VISITORS: Mutex<Vec<Arc<Visitor>>> = Mutex::new(Vec::new());
