@@ -54,6 +54,12 @@ impl Communicator {
         Self::builder().connect()
     }
 
+    /// Whether torchrun, mpirun, srun or Kubernetes started this process. For a program that would
+    /// otherwise start its own ranks.
+    pub fn is_under_a_launcher() -> bool {
+        crate::join::is_under_a_launcher()
+    }
+
     /// Makes all `world` ranks of a job in this process, in rank order.
     pub fn local(world: usize) -> Steps<'static, Vec<Self>> {
         Self::builder().local(world)

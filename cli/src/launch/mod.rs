@@ -33,23 +33,13 @@ const WORLD_SIZE: &str = "FANFOLD_WORLD_SIZE";
 const RENDEZVOUS: &str = "FANFOLD_RENDEZVOUS";
 const SECRET: &str = "FANFOLD_SECRET";
 
-/// What marks a process of each other launcher that `Communicator::from_env` understands.
-const OTHER_LAUNCHERS: [&str; 6] = [
-    "RANK",
-    "OMPI_COMM_WORLD_RANK",
-    "PMI_RANK",
-    "SLURM_STEP_NUM_TASKS",
-    "LWS_WORKER_INDEX",
-    "JOB_COMPLETION_INDEX",
-];
-
 /// Whether this process should join a job, and not start one.
 ///
 /// A user who has `asked_for_ranks` by number overrules another launcher's variables, which an
 /// interactive shell on a cluster also has, but not Fanfold's own.
 pub fn is_rank(asked_for_ranks: bool) -> bool {
-    let any_set = |names: &[&str]| names.iter().any(|name| env::var_os(name).is_some());
-    any_set(&[RANK, WORLD_SIZE, RENDEZVOUS]) || (!asked_for_ranks && any_set(&OTHER_LAUNCHERS))
+    [RANK, WORLD_SIZE, RENDEZVOUS].iter().any(|name| env::var_os(name).is_some())
+        || (!asked_for_ranks && fanfold::Communicator::is_under_a_launcher())
 }
 
 /// This process's rank and world size, if Fanfold's own variables give them.

@@ -55,6 +55,10 @@ impl Launcher {
     }
 }
 
+pub(crate) fn is_under_a_launcher() -> bool {
+    Launcher::detect(&Environment::of_process()).is_some()
+}
+
 static INNERMOST_FIRST: [Launcher; 6] = [
     // torchrun. The run id may be "none", but no two agents on a host hold one port.
     Launcher {

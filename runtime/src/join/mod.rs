@@ -39,6 +39,7 @@ use self::contact::{Callers, Contact};
 pub use self::encryption::Encryption;
 pub(crate) use self::endpoint::{Endpoint, Line};
 use self::endpoint::{FIRST_LINE, SHADOW};
+pub(crate) use self::launcher::is_under_a_launcher;
 pub(crate) use self::member::Member;
 pub(crate) use self::rendezvous::{Arrivals, Intake};
 pub(crate) use self::roster::Roster;
