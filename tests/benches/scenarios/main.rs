@@ -4,6 +4,7 @@
 //!
 //! Without names it runs all but `hosts`, which needs root and iproute2.
 
+mod growth;
 mod hosts;
 mod ranks;
 
@@ -19,10 +20,11 @@ fn main() {
     if env::var_os("FANFOLD_RANK").is_some() {
         return ranks::run(&names[0]);
     }
-    let all = ["overtaking", "lanes", "memory", "waiting", "joining"].map(String::from);
+    let all = ["overtaking", "lanes", "memory", "waiting", "joining", "growth"].map(String::from);
     for name in if names.is_empty() { &all[..] } else { &names } {
         match name.as_str() {
             "hosts" => hosts::measure(),
+            "growth" => TRANSPORTS.into_iter().for_each(growth::measure),
             "joining" => {
                 let start = Instant::now();
                 on_this_host(name, 64, "shm");

@@ -29,13 +29,16 @@ pub fn run(scenario: &str) {
             "waiting" => waiting(&comm).await,
             "joining" => checked_sum(&comm, &mut [0.0; 1000]).await,
             "bulk" => bulk(&comm).await,
-            _ => panic!("there is no scenario {scenario:?}"),
+            _ => {
+                let (count, what) = scenario.split_once(' ').expect("there is no such scenario");
+                crate::growth::run(&comm, what, count.parse().unwrap()).await
+            }
         }
         comm.close().await.unwrap();
     });
 }
 
-async fn checked_sum(comm: &Communicator, values: &mut [f32]) {
+pub async fn checked_sum(comm: &Communicator, values: &mut [f32]) {
     values.fill(1.0);
     comm.all_reduce(values).await.unwrap();
     assert!(values.iter().all(|&value| value == comm.world_size() as f32));
@@ -80,19 +83,27 @@ async fn overtaking(comm: &Communicator) {
     println!("8 B beside 256 MiB: median {median:.1?}, p99 {p99:.1?} over {calls} calls");
 }
 
+async fn sum_in_lane(comm: &Communicator, id: u64) {
+    let mut value = [id];
+    comm.lane(id).all_reduce(&mut value).await.unwrap();
+    assert_eq!(value, [2 * id]);
+}
+
+/// Each of the two ranks starts the lanes in another order.
+pub async fn shuffled_lanes(comm: &Communicator, count: u64) {
+    let stride = [1, 7919][comm.rank()];
+    let calls: FuturesUnordered<_> =
+        (0..count).map(|index| sum_in_lane(comm, index * stride % count)).collect();
+    calls.count().await;
+}
+
 async fn lanes(comm: &Communicator) {
     const AT_ONCE: u64 = 10_000;
-    let call = async |id: u64| {
-        let mut value = [id];
-        comm.lane(id).all_reduce(&mut value).await.unwrap();
-        assert_eq!(value, [2 * id]);
-    };
-    let (start, stride) = (Instant::now(), [1, 7919][comm.rank()]);
-    let calls: FuturesUnordered<_> = (0..AT_ONCE).map(|index| call(index * stride % AT_ONCE)).collect();
-    calls.count().await;
+    let start = Instant::now();
+    shuffled_lanes(comm, AT_ONCE).await;
     let (shuffled, before) = (start.elapsed(), status_kib("RssAnon"));
     for id in AT_ONCE..AT_ONCE + 1_000_000 {
-        call(id).await;
+        sum_in_lane(comm, id).await;
     }
     let growth = status_kib("RssAnon") - before;
     println!("{AT_ONCE} lanes in different orders take {shuffled:.1?}; a million more add {growth} KiB");
@@ -141,7 +152,7 @@ async fn bulk(comm: &Communicator) {
     println!("{}", seconds[seconds.len() / 2]);
 }
 
-fn status_kib(field: &str) -> i64 {
+pub fn status_kib(field: &str) -> i64 {
     let status = std::fs::read_to_string("/proc/self/status").unwrap();
     let line = status.lines().find(|line| line.starts_with(field)).unwrap();
     line.split_whitespace().nth(1).unwrap().parse().unwrap()
