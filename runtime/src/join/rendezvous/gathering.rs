@@ -19,6 +19,7 @@ const LINGER: Duration = guest::LONGEST_PAUSE.saturating_mul(3);
 /// More runs of missing ranks than this would bury the rest of the message.
 const MAX_RUNS_LISTED: usize = 16;
 
+#[expect(clippy::large_enum_variant, reason = "nearly every report is an introduction")]
 pub(super) enum Report {
     /// With the host's address that the guest called.
     Introduced(Introduction, Option<IpAddr>),
