@@ -1,10 +1,10 @@
 //! Makes doctests of the Rust blocks in the README and the book.
 
 macro_rules! pages {
-    ($($name:ident)*) => {
+    ($($module:ident $file:literal)*) => {
         $(
-            #[doc = include_str!(concat!("../../book/src/", stringify!($name), ".md"))]
-            mod $name {}
+            #[doc = include_str!(concat!("../../book/src/", $file, ".md"))]
+            mod $module {}
         )*
     };
 }
@@ -12,4 +12,17 @@ macro_rules! pages {
 #[doc = include_str!("../../README.md")]
 mod readme {}
 
-pages!(failures gpus joining plans start tracing);
+pages! {
+    failures "failures"
+    gpu_calls "gpu-calls"
+    gpus "gpus"
+    joining "joining"
+    plans "plans"
+    rdma "rdma"
+    services "services"
+    start "start"
+    storage "storage"
+    streams "streams"
+    tracing "tracing"
+    windows "windows"
+}
