@@ -18,7 +18,8 @@ pub fn runtime() -> Result<&'static Handle> {
     match HANDLE.get() {
         Some(handle) => Ok(handle),
         None => {
-            let handle = start("fanfold").map_err(|cause| Error::system("start the control thread", cause))?;
+            let handle =
+                start("fanfold").map_err(|cause| Error::system("start the control thread", cause))?;
             Ok(HANDLE.get_or_init(|| handle))
         }
     }
