@@ -35,7 +35,10 @@ pub(super) struct Claimed<'a> {
 
 impl Claimed<'_> {
     /// Whether each rank can go to the disk for its own claims, in long runs, and no byte is moved twice.
-    fn is_apart(&self) -> bool {
+    fn is_apart(&self, is_alone: bool) -> bool {
+        if is_alone {
+            return self.claims.iter().all(|claim| claim.runs.gap() == 0);
+        }
         let mut runs: Vec<_> = self.claims.iter().map(|claim| claim.runs).collect();
         runs.sort_unstable();
         runs.iter().all(|runs| runs.gap() == 0 && runs.len_bytes() >= SMALLEST_SLAB_BYTES)
@@ -123,6 +126,8 @@ pub(super) struct Work<'t> {
     slabs: Vec<Slab<'t>>,
     places: Vec<Option<Place<'t>>>,
     peers: Option<&'t Communicator>,
+    rank: usize,
+    world: usize,
     /// The first failure on this rank, which still takes its part in the rounds that are left.
     outcome: Result<()>,
 }
@@ -132,7 +137,7 @@ impl<'t> Work<'t> {
         let (rank, world) = peers.map_or((0, 1), |comm| (comm.rank(), comm.world_size()));
         let mut places: Vec<_> = places.into_iter().map(Some).collect();
         let (apart, shared): (Vec<_>, Vec<_>) =
-            tensors.iter().partition(|tensor| peers.is_none() || tensor.is_apart());
+            tensors.iter().partition(|tensor| tensor.is_apart(peers.is_none()));
         let mut own = Vec::new();
         for tensor in apart {
             for claim in tensor.claims_of(rank) {
@@ -140,16 +145,15 @@ impl<'t> Work<'t> {
                 own.push(Span { file: tensor.file, runs: claim.runs, place, tensor: Some(tensor.name) });
             }
         }
-        Self { own, slabs: cut(&shared, world), places, peers, outcome: Ok(()) }
+        Self { own, slabs: cut(&shared, world), places, peers, rank, world, outcome: Ok(()) }
     }
 
     /// The outer error is the network's, which all ranks see. The inner one is this rank's alone.
     pub async fn load(mut self) -> Result<Result<()>> {
         self.outcome = storage::read(std::mem::take(&mut self.own)).await;
-        let Some(comm) = self.peers else { return Ok(self.outcome) };
-        let (slabs, rank) = (std::mem::take(&mut self.slabs), comm.rank());
+        let (slabs, rank) = (std::mem::take(&mut self.slabs), self.rank);
         let [mut slab, mut next, mut outgoing, mut incoming] = [const { Vec::new() }; _];
-        let mut rounds = slabs.chunks(comm.world_size());
+        let mut rounds = slabs.chunks(self.world);
         let mut current: Option<&[Slab]> = None;
         loop {
             // The disk is one round ahead of the network.
@@ -159,7 +163,7 @@ impl<'t> Work<'t> {
                 ahead.map(|round| round[rank].spans(&mut next, |bytes| BorrowedMut::from(bytes).into()));
             let spread = async {
                 let Some(round) = current else { return Ok(()) };
-                self.spread(comm, round, &slab, &mut outgoing, &mut incoming).await
+                self.spread(round, &slab, &mut outgoing, &mut incoming).await
             };
             let (read, spread) = join(storage::read(spans.unwrap_or_default()), spread).await;
             spread?;
@@ -173,13 +177,12 @@ impl<'t> Work<'t> {
 
     async fn spread(
         &mut self,
-        comm: &Communicator,
         round: &[Slab<'_>],
         slab: &[u8],
         outgoing: &mut Vec<u8>,
         incoming: &mut Vec<u8>,
     ) -> Result<()> {
-        let (rank, own) = (comm.rank(), &round[comm.rank()]);
+        let (rank, own) = (self.rank, &round[self.rank]);
         for portion in own.portions(rank) {
             let put = self.place(portion.claim).put(portion.memory.clone(), portion.in_slab(slab)).await;
             self.note(put);
@@ -194,7 +197,7 @@ impl<'t> Work<'t> {
         }
         let expected: Vec<_> = others().flat_map(|from| round[from].portions(rank)).collect();
         incoming.resize(expected.iter().map(|portion| portion.memory.len()).sum(), 0);
-        comm.all_to_all_v(outgoing, &counts, incoming).await?;
+        all_to_all(self.peers, outgoing, &counts, incoming).await?;
         let mut rest = &incoming[..];
         for Portion { claim, memory, .. } in expected {
             let bytes = rest.split_off(..memory.len()).expect("there is room for every portion");
@@ -207,10 +210,9 @@ impl<'t> Work<'t> {
     /// As [`Self::load`], the other way. The claims on a tensor must cover it exactly.
     pub async fn save(mut self) -> Result<Result<()>> {
         self.outcome = storage::write(std::mem::take(&mut self.own)).await;
-        let Some(comm) = self.peers else { return Ok(self.outcome) };
         let slabs = std::mem::take(&mut self.slabs);
         let [mut slab, mut next, mut outgoing, mut incoming] = [const { Vec::new() }; _];
-        let mut rounds = slabs.chunks(comm.world_size());
+        let mut rounds = slabs.chunks(self.world);
         let mut behind: Option<&Slab> = None;
         loop {
             // The disk is one round behind the network.
@@ -218,25 +220,24 @@ impl<'t> Work<'t> {
             let spans = behind.map(|own| own.spans(&mut slab, |bytes| Borrowed::from(&*bytes).into()));
             let collect = async {
                 let Some(round) = current else { return Ok(()) };
-                self.collect(comm, round, &mut next, &mut outgoing, &mut incoming).await
+                self.collect(round, &mut next, &mut outgoing, &mut incoming).await
             };
             let (written, collected) = join(storage::write(spans.unwrap_or_default()), collect).await;
             collected?;
             self.note(written);
             let Some(round) = current else { return Ok(self.outcome) };
-            (behind, slab, next) = (Some(&round[comm.rank()]), next, slab);
+            (behind, slab, next) = (Some(&round[self.rank]), next, slab);
         }
     }
 
     async fn collect(
         &mut self,
-        comm: &Communicator,
         round: &[Slab<'_>],
         slab: &mut Vec<u8>,
         outgoing: &mut Vec<u8>,
         incoming: &mut Vec<u8>,
     ) -> Result<()> {
-        let (rank, own) = (comm.rank(), &round[comm.rank()]);
+        let (rank, own) = (self.rank, &round[self.rank]);
         let counts: Vec<_> = round.iter().map(|slab| slab.len_for(rank)).collect();
         outgoing.clear();
         outgoing.reserve_exact(counts.iter().sum());
@@ -249,7 +250,7 @@ impl<'t> Work<'t> {
         // Short only after a failure, and then the files are thrown away.
         outgoing.resize(counts.iter().sum(), 0);
         incoming.resize(own.len, 0);
-        comm.all_to_all_v(outgoing, &counts, incoming).await?;
+        all_to_all(self.peers, outgoing, &counts, incoming).await?;
         slab.resize(own.len, 0);
         let mut rest = &incoming[..];
         for run in (0..round.len()).flat_map(|from| own.portions(from)).flat_map(|portion| portion.runs()) {
@@ -268,6 +269,19 @@ impl<'t> Work<'t> {
             self.outcome = outcome;
         }
     }
+}
+
+async fn all_to_all(
+    peers: Option<&Communicator>,
+    outgoing: &[u8],
+    counts: &[usize],
+    incoming: &mut [u8],
+) -> Result<()> {
+    match peers {
+        Some(comm) => _ = comm.all_to_all_v(outgoing, counts, incoming).await?,
+        None => incoming.copy_from_slice(outgoing),
+    }
+    Ok(())
 }
 
 /// Cuts what is claimed of `tensors` into whole rounds of slabs.

@@ -9,7 +9,7 @@ use fanfold_tests::polling::{Fate, Polled};
 use fanfold_tests::processes::{Process, wait_until};
 use rustix::process::{Resource, Rlimit, setrlimit};
 
-use crate::model::{FORMS, assert_holds, at_step, save_of, save_step, whole_step};
+use crate::model::{FORMS, Weights, assert_holds, at_step, save_of, save_step, whole_step};
 use crate::{MIB, alone, as_child, assert_fails, child, folder, names_in};
 
 #[test]
@@ -166,4 +166,18 @@ fn a_mistake_is_found_before_anything_is_written() {
     assert!(names_in(folder.path()).is_empty());
     save_step(&folder.path().join("new/deeper/"), 1, 1).unwrap();
     assert_eq!(whole_step(&folder.path().join("new/deeper")), 1);
+}
+
+#[test]
+fn one_process_saves_shards_along_any_dimension() {
+    let folder = folder();
+    let model: Vec<_> = (0..3).map(|dim| Weights::new(format!("w{dim}"), &[5, 70, 301], dim)).collect();
+    let parts: Vec<_> =
+        (0..3).flat_map(|dim| [2, 0, 1].map(|part| (&model[dim], model[dim].even(dim, part, 3)))).collect();
+    let mut save = Save::new();
+    for (it, (shard, values)) in &parts {
+        save.shard(&it.name, &it.shape, shard.clone(), values);
+    }
+    save.write(&folder).wait().unwrap();
+    assert_holds(&Checkpoint::open(&folder).wait().unwrap(), &model);
 }
