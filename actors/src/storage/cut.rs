@@ -38,7 +38,10 @@ impl Cutter {
     pub fn next(&mut self, spans: &[Span<'_>], is_write: bool) -> Option<Cut> {
         let first = self.peek(spans)?;
         let (lead, mut extent) = (&spans[first.span], first.runs.extent());
-        let limit = disk::origin(&extent) + CHUNK_BYTES as u64;
+        // A write that straddled two of the file's chunks could be direct, and share cached units with others.
+        let origin =
+            if is_write { extent.start - extent.start % CHUNK_BYTES as u64 } else { disk::origin(&extent) };
+        let limit = origin + CHUNK_BYTES as u64;
         let may_share = |span: &Span<'_>| {
             is_write || span.place.is_slice() || span.runs.len_bytes() <= LARGEST_SHARING_BYTES
         };
@@ -72,5 +75,30 @@ impl Cutter {
         }
         let runs = spans[self.span].runs.piece(self.at);
         Some(Part { span: self.span, runs, memory: self.at..self.at + runs.len_bytes() })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use fanfold_core::memory::Borrowed;
+
+    use super::*;
+    use crate::storage::{Access, OpenFile, Route};
+
+    #[test]
+    fn neighbouring_writes_share_a_piece_only_inside_one_of_the_files_chunks() {
+        let access = Access { read: true, route: Some(Route::Plain), ..Access::default() };
+        let file = OpenFile::open(&std::env::current_exe().unwrap(), access).unwrap();
+        let (half, bytes) = (CHUNK_BYTES as u64 / 2, vec![0u8; CHUNK_BYTES / 2]);
+        let spans = [1, 2, 3, 4].map(|number| Span {
+            file: &file,
+            runs: Runs::one(number * half, bytes.len()),
+            place: Borrowed::from(&bytes[..]).into(),
+            tensor: None,
+        });
+        let mut cutter = Cutter::default();
+        let cuts = std::iter::from_fn(|| cutter.next(&spans, true));
+        let extents: Vec<_> = cuts.map(|cut| cut.piece.runs.extent()).collect();
+        assert_eq!(extents, [half..2 * half, 2 * half..4 * half, 4 * half..5 * half]);
     }
 }

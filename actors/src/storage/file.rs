@@ -222,7 +222,7 @@ impl OpenFile {
     /// Has later calls wait until `write` has no other holder.
     pub(super) fn add_stray(&self, write: &Arc<()>) {
         let mut strays = self.strays.lock();
-        if !strays.last().is_some_and(|last| last.as_ptr() == Arc::as_ptr(write)) {
+        if strays.last().is_none_or(|last| last.as_ptr() != Arc::as_ptr(write)) {
             strays.push(Arc::downgrade(write));
         }
     }
