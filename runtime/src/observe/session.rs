@@ -80,7 +80,8 @@ pub(super) struct Session {
     member: u128,
     stay: Weak<Stay>,
     nodes: Mutex<Vec<Weak<Node>>>,
-    runtime: Handle,
+    /// The control thread's, which keeps time even while the file blocks the trace's thread.
+    clock: Handle,
 }
 
 /// Held by each open communicator of a session.
@@ -162,19 +163,19 @@ fn begin(path: &Path, member: u128, membership: &mut Membership) -> Result<Optio
         trace.pages.lock().entry(number).or_insert_with(|| Arc::new(Page::new(number, title))).clone()
     });
 
-    let (runtime, Some(shadow)) = (runtime()?.clone(), membership.take_shadow()) else { return Ok(None) };
-    let (node, _) = wiring::start(shadow)?;
+    let (runtime, Some(shadow)) = (runtime()?, membership.take_shadow()) else { return Ok(None) };
+    let (clock, (node, _)) = (control::runtime()?.clone(), wiring::start(shadow)?);
     node.record_on(None);
     page.tape.start();
     gpu::start();
     let stay = Arc::new_cyclic(|stay| {
         let (life, progress) = (watch::Sender::new(Life::Running), watch::Sender::new(Progress::Recording));
         let (stay, nodes) = (stay.clone(), Mutex::default());
-        Stay(Arc::new(Session { trace, page, life, progress, member, stay, nodes, runtime }))
+        Stay(Arc::new(Session { trace, page, life, progress, member, stay, nodes, clock }))
     });
     let session = stay.0.clone();
     SESSIONS.lock().push(session.clone());
-    stay.0.runtime.spawn(async move {
+    runtime.spawn(async move {
         let comm = Communicator::on(node, Duration::MAX);
         relay::run(&session, &comm).await;
         session.reach(Progress::Flushed);
@@ -237,7 +238,7 @@ impl Session {
     /// Resolves when it has come so far, or has been getting nowhere for too long.
     fn reaches(self: Arc<Self>, goal: Progress) -> impl Future<Output: Send> + Send + Unpin {
         let mut progress = self.progress.subscribe();
-        self.runtime.clone().spawn(async move {
+        self.clock.clone().spawn(async move {
             while *progress.borrow_and_update() < goal {
                 if tokio::time::timeout(PATIENCE, progress.changed()).await.is_err() {
                     return tracing::warn!(path = ?self.trace.path, "gave up waiting for the trace's writer");

@@ -108,3 +108,18 @@ fn a_job_that_is_killed_leaves_what_it_had_done() {
         assert_eq!(job.timeline(0).counts("barrier"), [1; 2]);
     }
 }
+
+/// The lock blocks the writer's thread, as a file system that hangs would.
+#[test]
+fn a_file_that_blocks_does_not_keep_a_job_from_exiting() {
+    if !as_rank(end_in_turn) {
+        let job = Job::on_one_host(2);
+        let ranks = job.start::<2>();
+        job.await_text(0, BARRIER, 2);
+        let file = std::fs::File::open(job.path(0)).unwrap();
+        file.lock().unwrap();
+        ["end-0", "end-1"].into_iter().for_each(|sign| job.give(sign));
+        all_succeed(ranks);
+        assert_eq!(job.timeline(0).counts("barrier"), [1; 2]);
+    }
+}
