@@ -19,6 +19,9 @@ use crate::TraceContext;
 /// A stream may be this many bytes of [`Label::cost`] ahead of its reader.
 pub const WINDOW_BYTES: u32 = 64 << 10;
 
+/// A method's name travels in its call's letter, which must stay small.
+pub const MOST_NAME_BYTES: usize = 4 << 10;
+
 /// Letters leave together, which on TCP saves most of their cost, until there are so many bytes.
 const BATCH_BYTES: usize = 32 << 10;
 /// Several times the largest head and body.

@@ -76,7 +76,7 @@ macro_rules! methods {
         }
 
         impl<A, R> $name<A, R> {
-            /// Declares the method. Only its name crosses the connection.
+            /// Declares the method. Only its name crosses the connection, and calls fail if that is over 4 KiB.
             pub const fn new(name: &'static str) -> Self {
                 Self { name, types: PhantomData }
             }

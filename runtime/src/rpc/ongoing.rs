@@ -14,7 +14,7 @@ use serde::de::DeserializeOwned;
 
 use super::client::{Client, Terms};
 use super::exchange::{Slot, Stage};
-use super::letter::{Opening, Request, WINDOW_BYTES, argument_lane, reply_lane};
+use super::letter::{MOST_NAME_BYTES, Opening, Request, WINDOW_BYTES, argument_lane, reply_lane};
 use super::line::Line;
 use super::parcel::{Incoming, Outgoing};
 use super::warmth;
@@ -43,6 +43,11 @@ impl Ongoing {
         streams: bool,
         argument: &impl Serialize,
     ) -> Result<Self> {
+        if method.len() > MOST_NAME_BYTES {
+            let len = method.len();
+            let problem = format!("a method's name of {len} bytes is over the limit of {MOST_NAME_BYTES}");
+            return Err(Error::Unsupported { problem });
+        }
         let terms = client.0.clone();
         let line = terms.line.clone()?;
         let argument = Outgoing::encode(argument)

@@ -48,6 +48,8 @@ fn a_bad_call_fails_alone_and_names_its_cause() {
         let missing = client.call(Method::<_, ()>::new("missing"), &large).await;
         let missing = assert_fails(missing, &format!("`missing` on the service at {}", server.address));
         assert!(matches!(missing, Error::Rpc { cause: RpcError::UnknownMethod, .. }));
+        let endless = Method::<_, ()>::new("n".repeat(2 << 20).leak());
+        assert_fails(client.call(endless, &()).await, "name of 2097152 bytes is over the limit of 4096");
         assert_fails(client.call(Method::<_, u64>::new("add"), &"two").await, "decode as (u64, u64)");
         assert_fails(client.call(Method::<_, u64>::new("add"), &large).await, "its argument does not decode");
         assert_fails(
