@@ -291,7 +291,6 @@ impl Live {
 
     #[cold]
     #[inline(never)]
-    #[expect(clippy::boxed_local, reason = "it is unboxed here, and not in every caller")]
     fn end(self: Box<Self>, outcome: Outcome<'_>) {
         let Self { mut event, tape, span, _range, .. } = *self;
         event.end = now();
