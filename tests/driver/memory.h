@@ -57,6 +57,15 @@ static Result release(Origin origin, u64 address) {
     return forget(origin, address);
 }
 
+static std::string path_of(u64 process, u64 file) {
+    return "/proc/" + std::to_string(process) + "/fd/" + std::to_string(file);
+}
+
+static bool is_allocated(u64 process, u64 file, u64 inode) {
+    struct stat about;
+    return stat(path_of(process, file).c_str(), &about) == 0 && about.st_ino == inode;
+}
+
 extern "C" {
 
 Result cuMemAlloc_v2(u64* address, size_t bytes) {
@@ -103,6 +112,8 @@ Result cuIpcGetMemHandle(IpcHandle* handle, u64 address) {
 }
 
 // A handle opens only in another process, once in each context, and on a GPU that reaches its owner.
+// The driver also refuses one whose addresses were those of a freed allocation that is still mapped, so
+// this takes every address to have been reused.
 Result cuIpcOpenMemHandle_v2(u64* address, IpcHandle handle, unsigned flags) {
     IN_CONTEXT;
     constexpr unsigned LAZY_ENABLE_PEER_ACCESS = 1;
@@ -111,14 +122,13 @@ Result cuIpcOpenMemHandle_v2(u64* address, IpcHandle handle, unsigned flags) {
     REQUIRE(handle.ordinal / 2 == u64(ordinal_of(context) / 2), PEER_ACCESS_UNSUPPORTED);
     TRY(unsafe_for_captures());
     for (auto& [_, other] : driver.allocations) {
-        REQUIRE(other.origin != IMPORTED || other.context != context || other.inode != handle.inode, ALREADY_MAPPED);
+        if (other.origin != IMPORTED || other.context != context || other.owner != handle.process) continue;
+        REQUIRE(other.inode != handle.inode && is_allocated(other.owner, other.owners_file, other.inode), ALREADY_MAPPED);
     }
-    std::string path = "/proc/" + std::to_string(handle.process) + "/fd/" + std::to_string(handle.file);
-    struct stat about;
-    REQUIRE(stat(path.c_str(), &about) == 0 && about.st_ino == handle.inode, INVALID_HANDLE);
-    int file = open(path.c_str(), O_RDWR | O_CLOEXEC);
+    REQUIRE(is_allocated(handle.process, handle.file, handle.inode), INVALID_HANDLE);
+    int file = open(path_of(handle.process, handle.file).c_str(), O_RDWR | O_CLOEXEC);
     REQUIRE(file >= 0, INVALID_HANDLE);
-    return map(address, {context, IMPORTED, handle.bytes, nullptr, file, handle.inode});
+    return map(address, {context, IMPORTED, handle.bytes, nullptr, file, handle.inode, handle.process, handle.file});
 }
 
 // The descriptor is the allocation's memfd.

@@ -61,6 +61,8 @@ struct Allocation {
     std::shared_ptr<void> mapping;
     int file = -1;
     u64 inode = 0;
+    // Whose an imported one is, and its descriptor there.
+    u64 owner = 0, owners_file = 0;
 };
 
 struct Span {

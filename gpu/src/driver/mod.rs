@@ -34,6 +34,7 @@ pub(crate) struct Status(pub i32);
 impl Status {
     pub const SUCCESS: Self = Self(0);
     pub const OUT_OF_MEMORY: Self = Self(2);
+    pub const ALREADY_MAPPED: Self = Self(208);
     pub const NOT_READY: Self = Self(600);
     pub const PEER_ACCESS_ALREADY_ENABLED: Self = Self(704);
     pub const NOT_SUPPORTED: Self = Self(801);

@@ -105,8 +105,8 @@ pub(super) fn give_back(piece: Piece, events: Vec<Arc<Event>>) {
 pub(super) fn import(
     device: &Device,
     exported: &Exported,
-    map: impl FnOnce() -> Result<Segment>,
-) -> Result<Arc<Segment>> {
+    map: impl Fn() -> Result<Segment, Status>,
+) -> Result<Arc<Segment>, Status> {
     let key = (device.ordinal(), exported.process, exported.id);
     let known = || {
         let mut pool = POOL.lock();
@@ -118,7 +118,18 @@ pub(super) fn import(
         return Ok(segment);
     }
     let _changing = CHANGING.lock();
-    let segment = known().map_or_else(|| map().map(Arc::new), Ok)?;
+    if let Some(segment) = known() {
+        return Ok(segment);
+    }
+    let segment = Arc::new(map().or_else(|status| {
+        if status != Status::ALREADY_MAPPED {
+            return Err(status);
+        }
+        // Its owner has freed a segment that is still mapped here, and has been given the same addresses.
+        let unused = POOL.lock().take_unused_imports(key);
+        drop(unused);
+        map()
+    })?);
     let mut pool = POOL.lock();
     pool.imports.insert(key, (segment.clone(), Instant::now()));
     pool.wake_sweeper();
@@ -156,6 +167,17 @@ impl Pool {
                 pieces.iter_mut().rposition(|idle| !idle.piece.segment.is_retired() && idle.is_settled())?;
             Some(pieces.remove(index).piece)
         })
+    }
+
+    /// Takes out all that this GPU has mapped of this process, and is not using.
+    fn take_unused_imports(&mut self, (ordinal, process, _): ImportKey) -> Vec<Arc<Segment>> {
+        let mut unused = Vec::new();
+        self.imports.retain(|key, (segment, _)| {
+            let goes = (key.0, key.1) == (ordinal, process) && Arc::strong_count(segment) == 1;
+            unused.extend(goes.then(|| segment.clone()));
+            !goes
+        });
+        unused
     }
 
     /// Takes out the `chosen` GPUs' segments of which no part has been used for `patience`.

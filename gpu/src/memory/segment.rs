@@ -86,10 +86,10 @@ impl Segment {
     /// Maps another process's segment for `device`. The mapping is shared, and kept for a while after use.
     pub fn import(device: &'static Device, exported: &Exported) -> Result<Arc<Self>> {
         pool::import(device, exported, || {
-            let address =
-                device.attempt("map another process's memory", |driver| driver.import(exported.handle))?;
+            let address = device.enter(|driver| driver.import(exported.handle))?;
             Ok(Self::new(device, Origin::Imported, address, exported.len_bytes as usize))
         })
+        .map_err(|status| device.failure("map another process's memory", status))
     }
 
     /// The GPU that allocated or mapped it.

@@ -4,7 +4,9 @@ use std::os::unix::fs::FileExt;
 
 use fanfold::{DeviceBuffer, Error, Gpu};
 use fanfold_actors::gpu::GpuActor;
-use fanfold_tests::driver::StandIn;
+use fanfold_gpu::FreesPaused;
+use fanfold_tests::driver::{self, StandIn};
+use fanfold_tests::rerun::{as_rank, assert_passed, run_ranks};
 use futures::executor::block_on;
 
 use crate::gpu_checks::{assert_fails, download, upload};
@@ -64,6 +66,30 @@ fn an_export_does_not_open_in_its_own_process() {
         "could not map another process's memory",
     );
     assert_fails(gpu.pinned(1).unwrap().region(0..1).unwrap().share(), "only a process's own device memory");
+}
+
+#[test]
+fn a_mapping_of_freed_memory_makes_way_for_the_next() {
+    driver::load();
+    as_rank(async |comm| {
+        let (gpu, _paused) = (GpuActor::open(0).unwrap(), FreesPaused::begin());
+        for value in [1u8, 2] {
+            let own = (comm.rank() == 0).then(|| upload(&gpu, &[value]));
+            let shared = comm.all_gather_value(&own.as_ref().map(|own| own.share().unwrap())).await.unwrap();
+            if own.is_none() {
+                assert_eq!(download::<u8>(&gpu.import(&shared[0].unwrap()).unwrap()), [value]);
+            }
+            comm.barrier().await.unwrap();
+            if value == 1 && own.map(drop).is_some() {
+                crate::eventually(|| {
+                    gpu.device().release_idle_memory();
+                    StandIn(0).allocations() == 0
+                });
+            }
+        }
+        comm.close().await.unwrap();
+    });
+    assert_passed(&run_ranks(2, "shm", tempfile::tempdir().unwrap().path()));
 }
 
 #[test]
