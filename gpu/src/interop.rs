@@ -17,7 +17,11 @@ use crate::{Access, Device, Event, Memory, Priority, Stream};
 
 /// A device's cudarc objects. They are never freed, so a guard can borrow them for as long as it likes.
 pub(crate) struct Cudarc {
+    /// In the context that guards use. One stored error, or turning its tracking off, would stop them all,
+    /// so the application never sees it.
     stream: Arc<CudaStream>,
+    /// In another context, for the application.
+    public: Arc<CudaStream>,
     /// The application's streams, by handle.
     streams: Mutex<BTreeMap<Handle, &'static CudaStream>>,
     spare_events: Mutex<Vec<&'static CudaEvent>>,
@@ -27,18 +31,23 @@ fn status(error: DriverError) -> Status {
     Status(error.0 as i32)
 }
 
+/// A stream in a new cudarc context that tracks events.
+fn tracking_stream(ordinal: usize) -> Result<Arc<CudaStream>, Status> {
+    let context = CudaContext::new(ordinal).map_err(status)?;
+    // SAFETY: it has no memory yet. While tracking, its first stream would wait for the whole GPU.
+    unsafe {
+        context.disable_event_tracking();
+        let stream = context.new_stream().map_err(status)?;
+        context.enable_event_tracking();
+        Ok(stream)
+    }
+}
+
 impl Cudarc {
     /// cudarc replaces the thread's current context, so call this with the device's entered.
     pub fn new(ordinal: usize) -> Result<Self, Status> {
-        let context = CudaContext::new(ordinal).map_err(status)?;
-        // SAFETY: it has no memory yet. While tracking, its first stream would wait for the whole GPU.
-        let stream = unsafe {
-            context.disable_event_tracking();
-            let stream = context.new_stream().map_err(status)?;
-            context.enable_event_tracking();
-            stream
-        };
-        Ok(Self { stream, streams: Mutex::default(), spare_events: Mutex::default() })
+        let (stream, public) = (tracking_stream(ordinal)?, tracking_stream(ordinal)?);
+        Ok(Self { stream, public, streams: Mutex::default(), spare_events: Mutex::default() })
     }
 
     pub fn take_back(&self, event: &'static CudaEvent) {
@@ -68,7 +77,7 @@ impl Cudarc {
 impl Device {
     /// A cudarc stream of this GPU, unless it is AMD's.
     pub fn cudarc_stream(&self) -> Option<&Arc<CudaStream>> {
-        self.cudarc.as_ref().map(|cudarc| &cudarc.stream)
+        self.cudarc.as_ref().map(|cudarc| &cudarc.public)
     }
 
     /// The GPU that `stream` runs on.

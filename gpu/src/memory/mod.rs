@@ -39,8 +39,9 @@ pub struct Memory {
 struct Fence {
     event: Arc<Event>,
     access: Access,
-    /// Who records it again and again. The default streams have the same handles on all GPUs and threads.
-    recorder: Option<(usize, Handle, ThreadId)>,
+    /// The stream that records it again and again. The default streams have the same handles on all GPUs,
+    /// and the per-thread one on all threads.
+    recorder: Option<(usize, Handle, Option<ThreadId>)>,
 }
 
 impl Memory {
@@ -110,7 +111,8 @@ impl Memory {
         }
         self.unfinished(access).iter().try_for_each(|event| stream.follow(event))?;
         let device = stream.device();
-        let recorder = Some((device.ordinal(), stream.handle(), thread::current().id()));
+        let thread = stream.is_per_thread().then(|| thread::current().id());
+        let recorder = Some((device.ordinal(), stream.handle(), thread));
         let mut fences = self.fences.lock();
         if let Some(fence) = fences.iter().find(|fence| (fence.recorder, fence.access) == (recorder, access))
         {

@@ -2,10 +2,11 @@
 
 use std::time::Duration;
 
-use cudarc::driver::DevicePtrMut;
+use cudarc::driver::sys::CUresult;
+use cudarc::driver::{DevicePtrMut, DeviceSlice, DriverError};
 use fanfold::{DeviceBuffer, Gpu};
 use fanfold_gpu::kernel::{Hold, Status};
-use fanfold_gpu::{Device, Priority, Stream};
+use fanfold_gpu::{Access, Device, Kind, Memory, Priority, Stream};
 use fanfold_tests::driver::StandIn;
 use fanfold_tests::polling::{Polled, until};
 use fanfold_tests::ranks::{TIMEOUT, world};
@@ -85,6 +86,34 @@ fn a_call_waits_for_cudarc_work_streams_and_events() {
         write_unseen(x);
         x.after_event(&cudarc.record_event(None).unwrap()).unwrap();
     });
+}
+
+#[test]
+fn a_call_waits_whatever_is_done_to_the_cudarc_context_of_its_buffer() {
+    let cudarc = untracked(StandIn::pair()[0].0);
+    // SAFETY: it is in the primary context, and outlives this.
+    let stream = unsafe { Stream::borrow(Device::of_stream(&cudarc).unwrap(), cudarc.cu_stream().cast()) };
+    a_call_waits_for(&stream, |x| {
+        // SAFETY: that context has no slices.
+        unsafe { x.stream().context().disable_event_tracking() };
+        cudarc.memcpy_htod(&[1; 4], x).unwrap();
+    });
+    a_call_waits_for(&stream, |x| {
+        x.stream().context().record_err::<()>(Err(DriverError(CUresult::CUDA_ERROR_INVALID_VALUE)));
+        cudarc.memcpy_htod(&[1; 4], x).unwrap();
+    });
+}
+
+#[test]
+fn threads_that_read_on_one_stream_leave_one_event() {
+    let stream = new_stream();
+    let (memory, gate) = (Memory::new(stream.device(), Kind::Device, 4).unwrap(), Gate::close(&stream));
+    let read = || stream.record(&memory.prepare(&stream, Access::Read).unwrap().unwrap()).unwrap();
+    (0..8).for_each(|_| std::thread::scope(|scope| scope.spawn(read).join()).unwrap());
+    let events = memory.unfinished(Access::Write).len();
+    gate.open();
+    stream.synchronize().unwrap();
+    assert_eq!(events, 1);
 }
 
 #[test]
