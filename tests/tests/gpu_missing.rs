@@ -64,7 +64,7 @@ fn a_missing_symbol_is_an_error() {
 
 #[test]
 fn an_old_driver_is_an_error() {
-    let old = ("STAND_IN_CUDA_VERSION", OsStr::new("10020"));
+    let old = ("STAND_IN_CUDA_VERSION", OsStr::new("11010"));
     let message = open_with(&[old, ("LD_LIBRARY_PATH", driver::folder().as_ref())]);
-    assert!(message.contains("is for CUDA 10.2: install one for CUDA 11.0 or later"), "{message}");
+    assert!(message.contains("is for CUDA 11.1: install one for CUDA 11.2 or later"), "{message}");
 }

@@ -13,8 +13,8 @@ use super::calls::CUDA_SYMBOLS;
 use super::{Backend, Driver, Handle, IpcHandle, Status, returned};
 use crate::kernel;
 
-/// CUDA 11.0, the first to accept the kernels' PTX.
-const OLDEST_VERSION: i32 = 11_000;
+/// CUDA 11.2, the first to answer cudarc's question about memory pools.
+const OLDEST_VERSION: i32 = 11_020;
 
 /// What this file and `interop` need of cudarc, besides the shared calls.
 const OWN_SYMBOLS: &[&str] = &[
@@ -43,7 +43,7 @@ pub(super) fn load() -> Result<&'static dyn Driver, String> {
     // SAFETY: the addresses are not used.
     let is_missing = |name: &&&str| unsafe { cuda.function::<*const ()>(&[name]) }.is_err();
     if let Some(symbol) = CUDA_SYMBOLS.iter().chain(OWN_SYMBOLS).find(is_missing) {
-        return Err(format!("the NVIDIA driver lacks {symbol}: install one for CUDA 11.0 or later"));
+        return Err(format!("the NVIDIA driver lacks {symbol}: install one for CUDA 11.2 or later"));
     }
 
     // SAFETY: the pointer is valid, and this call needs no initialisation.
@@ -51,7 +51,7 @@ pub(super) fn load() -> Result<&'static dyn Driver, String> {
         Ok(OLDEST_VERSION..) => Ok(cuda),
         Ok(version) => {
             let (major, minor) = (version / 1000, version % 1000 / 10);
-            Err(format!("the NVIDIA driver is for CUDA {major}.{minor}: install one for CUDA 11.0 or later"))
+            Err(format!("the NVIDIA driver is for CUDA {major}.{minor}: install one for CUDA 11.2 or later"))
         }
         Err(status) => Err(format!("could not start the NVIDIA driver: {}", cuda.describe(status))),
     }
