@@ -76,11 +76,15 @@ pub fn a_killed_peer_is_named_and_the_gpu_goes_on() {
         let (mut x, y, mut z, lane) = (x.data(), y.data(), z.data(), comm.lane(1));
         let survivors = comm.split(comm.rank() % 2, comm.rank()).await.unwrap();
         Case::new(Form::AllReduce, 3, 1000, device(0, 0)).check_rank(comm).await;
+        // The others hold back until rank 1 is in the call, or its one poll could finish it.
+        let gate = comm.lane(2);
         if comm.rank() == 1 {
             let mut call = Polled::new(comm.all_reduce(&mut x));
             assert!(!call.poll());
+            gate.barrier().await.unwrap();
             kill_process(getpid(), Signal::KILL).unwrap();
         }
+        drop(gate.barrier().await);
         let outcomes = futures::join!(comm.all_reduce(&mut x), lane.send(&y, 1), lane.recv(&mut z, 1));
         for outcome in [outcomes.0, outcomes.1, outcomes.2.map(drop)] {
             assert!(matches!(outcome, Err(Error::PeerGone { rank: 1, .. })), "{outcome:?}");
