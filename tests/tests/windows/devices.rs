@@ -57,7 +57,7 @@ fn lists_move_between_every_kind_of_memory() {
     let (from_host, from_device) =
         (|host: &HostBuffer<u32>| host.to_vec(), |device: &DeviceBuffer<u32>| device.to_vec().unwrap());
     let long = Lists {
-        pages: vec![3..LONG + 3],
+        pages: std::iter::once(3..LONG + 3).collect(),
         spans: vec![Span { local: 1, remote: 0, len: LONG }],
         len: LONG + 5,
     };

@@ -37,12 +37,20 @@ pub struct DeviceMemory {
 pub struct Memory(Arc<Allocation>);
 
 struct Allocation {
-    /// By the card's index. A refusal is remembered too.
-    regions: Mutex<Vec<(u8, Result<Arc<Region>, String>)>>,
+    /// By the card's index.
+    regions: Mutex<Vec<(u8, Registration)>>,
     /// What callers name its bytes by: offsets in the heap, or addresses on the device.
     positions: Range<u64>,
     address: u64,
-    device: Option<(Option<(OwnedFd, u64)>, Option<Slot>)>,
+    device: Option<OnGpu>,
+}
+
+/// A refusal is remembered too.
+type Registration = Result<Arc<Region>, String>;
+
+struct OnGpu {
+    dmabuf: Option<(OwnedFd, u64)>,
+    slot: Option<Slot>,
 }
 
 impl Memory {
@@ -62,7 +70,7 @@ impl Memory {
     /// # Safety
     /// It must not be freed while a clone, an [`Exposure`] or a transfer of this exists.
     pub unsafe fn of_device(DeviceMemory { address, len, dmabuf, pci }: DeviceMemory) -> Self {
-        let device = Some((dmabuf, pci.as_deref().and_then(Slot::of_pci_id)));
+        let device = Some(OnGpu { dmabuf, slot: pci.as_deref().and_then(Slot::of_pci_id) });
         let positions = address..address + len as u64;
         Self(Arc::new(Allocation { regions: Mutex::default(), positions, address, device }))
     }
@@ -76,7 +84,7 @@ impl Memory {
 
     /// How far a card is from the GPU that has this memory. The same for all cards, on the host.
     pub(super) fn distance(&self, card: &Card) -> u8 {
-        Slot::distance(self.0.device.as_ref().and_then(|(_, slot)| slot.as_ref()), card.slot.as_ref())
+        Slot::distance(self.0.device.as_ref().and_then(|gpu| gpu.slot.as_ref()), card.slot.as_ref())
     }
 
     /// The registration for this process's own requests, which use its real addresses.
@@ -131,7 +139,7 @@ impl Memory {
         let register = |pages: Pages<'_>| unsafe { card.domain.register(pages, len, base, access) };
         let region = match &self.0.device {
             None => register(Pages::At(address)),
-            Some((dmabuf, _)) => {
+            Some(OnGpu { dmabuf, .. }) => {
                 let by_dmabuf = match dmabuf {
                     Some((file, offset)) => {
                         register(Pages::In(file.as_fd(), offset + (address - self.0.address)))
