@@ -39,6 +39,11 @@ pub trait Link: Send {
         self.send(header, payload)
     }
 
+    /// Copies what it has yet to give the kernel of a kept payload, whose offset may then be used again.
+    fn copy_kept(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+
     /// Pushes out what `send` took, and tells a sleeping peer what has been sent or consumed. Returns
     /// true once the last frame would arrive even if this process exited.
     fn flush(&mut self) -> io::Result<bool>;

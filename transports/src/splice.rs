@@ -1,10 +1,11 @@
 //! Gives a socket the heap's own pages to send, which spares copying them.
 
+use std::fs::File;
 use std::io;
 use std::mem::MaybeUninit;
 use std::net::TcpStream;
 use std::ops::Range;
-use std::os::fd::OwnedFd;
+use std::os::unix::fs::FileExt;
 use std::ptr::null_mut;
 
 use fanfold_core::memory::heap_file;
@@ -12,17 +13,24 @@ use rustix::io::Errno;
 
 /// Bytes of the heap that a socket has yet to take.
 pub struct Splice {
-    heap: OwnedFd,
+    heap: File,
     bytes: Range<u64>,
 }
 
 impl Splice {
     pub fn new(offset: u64, len: usize) -> io::Result<Self> {
-        Ok(Self { heap: heap_file()?, bytes: offset..offset + len as u64 })
+        Ok(Self { heap: heap_file()?.into(), bytes: offset..offset + len as u64 })
     }
 
     pub fn is_done(&self) -> bool {
         self.bytes.is_empty()
+    }
+
+    /// Adds a copy of the bytes to `tail`.
+    pub fn append_to(&self, tail: &mut Vec<u8>) -> io::Result<()> {
+        let start = tail.len();
+        tail.resize(start + (self.bytes.end - self.bytes.start) as usize, 0);
+        self.heap.read_exact_at(&mut tail[start..], self.bytes.start)
     }
 
     /// Sends as much as the socket has room for.

@@ -231,6 +231,10 @@ impl Link for TcpLink {
         self.flush().map(|_| true)
     }
 
+    fn copy_kept(&mut self) -> io::Result<()> {
+        self.splice.take().map_or(Ok(()), |splice| splice.append_to(&mut self.tail))
+    }
+
     fn flush(&mut self) -> io::Result<bool> {
         // A frame that was read ahead has left the socket, which therefore rings no bell for it.
         if self.armed && self.has_read_ahead() {

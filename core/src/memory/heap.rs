@@ -133,17 +133,20 @@ impl Heap {
         })
     }
 
-    fn give_back(&mut self, mut extent: Extent) {
+    /// Pages that are [forfeit](Loan::forfeit) are never used again.
+    fn give_back(&mut self, mut extent: Extent, is_forfeit: bool) {
         let size = 1 << extent.class;
         let hole = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
         let most =
             if self.warmths == 0 { 0 } else { MOST_WARM_BYTES.min((self.machine_bytes / 16) as usize) };
-        if self.warm_bytes + extent.used > most.max(WARM_BYTES)
+        if (is_forfeit || self.warm_bytes + extent.used > most.max(WARM_BYTES))
             && size >= rustix::param::page_size() as u64
             && rustix::fs::fallocate(&self.file, hole, extent.offset, size).is_ok()
         {
             extent.used = 0;
             self.resident.remove(&extent.offset);
+        } else if is_forfeit {
+            return;
         }
         self.warm_bytes += extent.used;
         self.free[extent.class as usize].push(extent);
@@ -167,7 +170,7 @@ impl Drop for Warmth {
         let Ok(mut heap) = heap() else { return };
         (heap.warmths, heap.warm_bytes) = (heap.warmths.saturating_sub(1), 0);
         let free = std::mem::replace(&mut heap.free, [const { Vec::new() }; _]);
-        free.into_iter().flatten().for_each(|extent| heap.give_back(extent));
+        free.into_iter().flatten().for_each(|extent| heap.give_back(extent, false));
     }
 }
 
@@ -246,7 +249,7 @@ impl Drop for Allocation {
         if !self.is_inherited()
             && let Ok(mut heap) = heap()
         {
-            heap.give_back(self.extent);
+            heap.give_back(self.extent, *self.loans.get_mut() != 0);
         }
     }
 }
@@ -256,6 +259,14 @@ impl Drop for Allocation {
 pub struct Loan {
     pub(super) allocation: Arc<Allocation>,
     weight: u64,
+}
+
+impl Loan {
+    /// Ends a loan whose pages the kernel may read for ever. Their buffer moves before it is written, and the
+    /// heap leaves them to the kernel instead of reusing them.
+    pub fn forfeit(self) {
+        self.allocation.loans.fetch_add(1, Ordering::Relaxed);
+    }
 }
 
 impl Clone for Loan {

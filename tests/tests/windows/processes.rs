@@ -4,7 +4,7 @@ use std::process::Command;
 use std::time::Duration;
 
 use fanfold::{Access, Communicator, Ending, Error, Grant, HostBuffer, Ticket, Window, WindowError};
-use fanfold_tests::polling::until;
+use fanfold_tests::polling::{Polled, until};
 use fanfold_tests::processes::{Process, SECRET, place};
 use fanfold_tests::ranks::Rendezvous;
 use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
@@ -191,5 +191,43 @@ fn a_holder_hears_of_an_owner_that_is_stopped_or_killed() {
         assert_eq!(seen[..], [7]);
         signal(&owner, Signal::KILL);
         until(|| matches!(remote.get(&mut seen, 5).wait(), Err(Error::PeerGone { rank: 1, .. })));
+    });
+}
+
+#[test]
+fn a_put_that_is_closed_under_never_delivers_what_its_memory_holds_later() {
+    // More than two sockets hold, and little enough that the heap would reuse its pages.
+    const LEN: usize = 3 << 20;
+    let own = |comm: &Communicator| {
+        let window = Window::new(HostBuffer::zeroed(LEN).unwrap()).unwrap();
+        let grant = window.grant(.., Access::Write).unwrap();
+        send_ticket(comm, &grant);
+        returned(&grant);
+        assert!(!window.read(..).unwrap().contains(&!0));
+    };
+    with_child(own, |transport, comm, owner| {
+        if transport != "tcp" {
+            return;
+        }
+        let remote = comm.open(&receive_ticket(comm).unwrap()).wait().unwrap();
+        let mut data = HostBuffer::from_slice(&vec![7; LEN]).unwrap();
+        signal(&owner, Signal::STOP);
+        let mut put = Polled::new(remote.put(&data, 0));
+        assert!(!put.poll());
+        // The owner asks for the data before it answers this.
+        signal(&owner, Signal::CONT);
+        (0..2).for_each(|_| remote.get(&mut [0], 0).wait().unwrap());
+        signal(&owner, Signal::STOP);
+        (0..100).for_each(|_| assert!(!put.poll()));
+        let _closed = comm.close();
+        until(|| put.poll());
+        assert_eq!(put.output.take(), Some(Err(Error::Closed)));
+        drop(put);
+        // Time for the put to give up on an answer.
+        std::thread::sleep(Duration::from_millis(100));
+        data.fill(!0);
+        let _next = HostBuffer::from_slice(&data).unwrap();
+        signal(&owner, Signal::CONT);
+        owner.succeeds();
     });
 }

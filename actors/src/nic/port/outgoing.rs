@@ -59,6 +59,11 @@ impl Port {
         self.send_part(seat, Payload { bytes, heap_offset: None }, Some(offset))
     }
 
+    /// Leaves only the kernel with references to the bytes of [`Self::send_kept`].
+    pub fn copy_kept(&mut self) {
+        self.with_link(|link| link.copy_kept());
+    }
+
     #[inline(always)]
     fn send_part(&mut self, seat: Seat, payload: Payload<'_>, kept: Option<u64>) -> usize {
         let must_queue = self.channels[seat].out.hitch == Hitch::Queue;

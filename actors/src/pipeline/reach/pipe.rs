@@ -62,6 +62,11 @@ impl Pipe {
         }
     }
 
+    /// See [`Port::copy_kept`].
+    pub fn copy_kept(&self) {
+        self.with_port(self.seat, |port, _| port.copy_kept());
+    }
+
     /// Lifts the timeout.
     pub fn wait_for_ever(&mut self) {
         self.timeout = None;

@@ -211,16 +211,25 @@ impl<'a> Kept<'a> {
 }
 
 impl Drop for Kept<'_> {
-    /// The put was broken off. Any answer to a later request shows that its frames have been read.
+    /// The put was broken off. Any answer to a later request shows that its frames have been read. Without
+    /// one nothing does, since a socket goes on sending after it has been closed.
     fn drop(&mut self) {
         let Some(loan) = self.loan.take() else { return };
-        let Ok((mut pipe, request)) = self.owner.begin(Verb::Get(Runs::default()), 0, 1) else { return };
+        let Ok((mut pipe, request)) = self.owner.begin(Verb::Get(Runs::default()), 0, 1) else {
+            return loan.forfeit();
+        };
+        pipe.copy_kept();
         pipe.wait_for_ever();
         self.owner.node.runtime().spawn(async move {
-            if pipe.write_all(&request).await.is_ok() && pipe.read_all(&mut [0]).await.is_ok() {
-                pipe.end(None);
+            let answer = async {
+                pipe.write_all(&request).await?;
+                pipe.read_all(&mut [0]).await
+            };
+            match answer.await {
+                Ok(()) => pipe.end(None),
+                Err(Error::Window(_)) => {}
+                Err(_) => loan.forfeit(),
             }
-            drop(loan);
         });
     }
 }
