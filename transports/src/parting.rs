@@ -23,9 +23,8 @@ pub fn wait_at_exit() {
 
 extern "C" fn wait() {
     let start = Instant::now();
-    rdma::is_sending(true);
     while start.elapsed() < LONGEST_WAIT
-        && (rdma::is_sending(false) || unforked::descriptors().iter().copied().any(is_sending))
+        && (rdma::is_sending() || unforked::descriptors().iter().copied().any(is_sending))
     {
         std::thread::sleep(Duration::from_millis(1));
     }

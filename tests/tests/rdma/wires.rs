@@ -7,12 +7,16 @@ use fanfold_tests::script::Job;
 
 /// A job of two hosts, each of which has one end of both wires.
 fn across_the_wires(transports: &str, encryption: &str, script: &str) -> Job {
+    each_across_the_wires(transports, encryption, |_| script)
+}
+
+fn each_across_the_wires<'a>(transports: &str, encryption: &str, script: impl Fn(usize) -> &'a str) -> Job {
     let mut job = Job::new(transports);
     job.start(2, |rank| {
         let mut command = Command::new(env!("CARGO_BIN_EXE_scripted-rank"));
         command.env("FANFOLD_RDMA_DEVICES", format!("rxe{rank}, RXE{}", rank + 2));
         command.env("FANFOLD_ENCRYPTION", encryption);
-        (command, script)
+        (command, script(rank))
     });
     job
 }
@@ -69,4 +73,16 @@ fn without_tcp_the_loss_of_every_rail_names_the_peer() {
     for rank in 0..2 {
         job.step(rank, "sums").says(&format!("rank {}", 1 - rank)).says("its last RDMA rail failed");
     }
+}
+
+#[test]
+#[ignore = "needs Soft-RoCE: tests/rdma/run"]
+fn a_rank_that_exits_first_sends_again_what_a_dead_rail_took() {
+    let script = |rank| ["names await:0 send:1:100", "names recv:0"][rank];
+    let (wires, job) = (Wires, each_across_the_wires("rdma", "off", script));
+    job.all_say(0..2, "names", "[0, 1]");
+    wires.set(0, "silent");
+    job.tell(0);
+    job.step(0, "send").says("ok");
+    job.step(1, "recv").says("100 of 0");
 }

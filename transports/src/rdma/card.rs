@@ -16,9 +16,10 @@ use parking_lot::{Mutex, MutexGuard};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 use tokio::io::unix::AsyncFd;
+use tokio::runtime::Handle;
 
 use super::nearness::Slot;
-use super::queue::{Failure, Operation, Queue, Request, Traffic};
+use super::queue::{Failure, Queue, Traffic};
 use super::survey::{Port, survey};
 use super::verbs::sys::IBV_ACCESS_LOCAL_WRITE;
 use super::verbs::{Completions, Domain, Pages, Region, is_forked};
@@ -46,6 +47,8 @@ pub struct Card {
     pub sink: (Arc<Region>, u64),
     /// It is or was a rail of a link that is not encrypted.
     pub serves_windows: AtomicBool,
+    /// Where its task runs.
+    runtime: Handle,
     state: Mutex<State>,
 }
 
@@ -73,6 +76,9 @@ impl Card {
     /// must last as long as the process.
     pub fn all() -> Result<&'static [Self], String> {
         static OPENING: Mutex<()> = Mutex::new(());
+        if is_forked() {
+            return Err("its process was forked from one that had looked for devices".into());
+        }
         let _opening = OPENING.lock();
         if let Some(cards) = CARDS.get() {
             return Ok(cards);
@@ -120,6 +126,7 @@ impl Card {
             port,
             completions,
             serves_windows: AtomicBool::new(false),
+            runtime: Handle::current(),
             state: Mutex::new(State { capacity, reserved: SPARE_COMPLETIONS, ..State::default() }),
         };
         Ok((card, channels))
@@ -132,7 +139,12 @@ impl Card {
     /// `None` in a forked child, which must leave its parent's queues alone.
     #[inline]
     pub fn turn(&self) -> Option<Turn<'_>> {
-        (!is_forked()).then(|| Turn { card: self, state: self.state.lock(), woken: Woken(Vec::new()) })
+        (!is_forked()).then(|| Turn { card: self, state: self.state.lock(), woken: Vec::new() })
+    }
+
+    #[cold]
+    fn wake(&self, wakers: Vec<Waker>) {
+        self.runtime.spawn(async { wakers.into_iter().for_each(Waker::wake) });
     }
 
     async fn run(&self, channels: Channels) -> Option<()> {
@@ -172,21 +184,11 @@ impl Card {
     }
 }
 
-/// Wakers that are called once the turn has ended, since one may run code that wants a turn of its own.
-struct Woken(Vec<Waker>);
-
-impl Drop for Woken {
-    #[inline]
-    fn drop(&mut self) {
-        self.0.drain(..).for_each(Waker::wake);
-    }
-}
-
 /// The right to touch a card's queues.
 pub struct Turn<'a> {
     card: &'a Card,
     state: MutexGuard<'a, State>,
-    woken: Woken,
+    woken: Vec<Waker>,
 }
 
 impl Turn<'_> {
@@ -250,7 +252,7 @@ impl Turn<'_> {
             for completion in completions {
                 let id = Queue::id_in(completion);
                 if let Some(queue) = self.state.queues.get_mut(&id).filter(|queue| queue.pair.is_some()) {
-                    queue.complete(completion, &mut self.woken.0);
+                    queue.complete(completion, &mut self.woken);
                     touched.extend((touched.last() != Some(&id)).then_some(id));
                 }
             }
@@ -265,7 +267,7 @@ impl Turn<'_> {
         let failure = Failure::from(cause);
         for queue in self.state.queues.values_mut().filter(|queue| queue.pair.is_some()) {
             queue.failure.get_or_insert_with(|| failure.clone());
-            queue.destroy(&mut self.woken.0);
+            queue.destroy(&mut self.woken);
         }
         SmallVec::new()
     }
@@ -293,7 +295,7 @@ impl Turn<'_> {
         // If the card is beyond that, destroying the pair still stops it.
         let _ = pair.stop();
         let others = self.drain();
-        self.state.queues.get_mut(&id).into_iter().for_each(|queue| queue.destroy(&mut self.woken.0));
+        self.state.queues.get_mut(&id).into_iter().for_each(|queue| queue.destroy(&mut self.woken));
         others.into_iter().for_each(|other| self.post(other));
     }
 
@@ -301,22 +303,35 @@ impl Turn<'_> {
         self.state.traffic
     }
 
-    /// Whether frames are on their way unconfirmed. With `ask`, a completion will say when they are not.
-    fn has_unconfirmed_frames(&mut self, ask: bool) -> bool {
+    /// Whether any frames are not known to have arrived. A completion will say when they have.
+    fn has_unconfirmed_frames(&mut self) -> bool {
         self.poll(true);
         let queues = self.state.queues.iter().filter(|(_, queue)| queue.has_unconfirmed_frames());
         let ids: Vec<u32> = queues.map(|(&id, _)| id).collect();
-        for &id in ids.iter().filter(|_| ask) {
-            // SAFETY: it names no memory.
-            unsafe { self.queue(id).push([Request::empty(Operation::Write, true)]) };
+        for &id in &ids {
+            self.queue(id).await_last();
             self.post(id);
         }
         !ids.is_empty()
     }
 }
 
-/// Whether a process that ended now could lose frames that it has sent. `is_first` asks the peers' cards.
-pub fn is_sending(is_first: bool) -> bool {
-    let turns = Card::opened().iter().filter_map(Card::turn);
-    turns.fold(false, |any, mut turn| turn.has_unconfirmed_frames(is_first) | any)
+impl Drop for Turn<'_> {
+    /// A link polls the card within its own actor's turn, and a waker may run code that wants either.
+    #[inline]
+    fn drop(&mut self) {
+        if !self.woken.is_empty() {
+            self.card.wake(std::mem::take(&mut self.woken));
+        }
+    }
+}
+
+/// Whether a process that ended now could lose frames that it has sent.
+pub fn is_sending() -> bool {
+    let look = || {
+        let turns = Card::opened().iter().filter_map(Card::turn);
+        turns.fold(false, |any, mut turn| turn.has_unconfirmed_frames() | any)
+    };
+    // During one look, a failed rail's frames may move to a card that it has passed.
+    look() || look()
 }

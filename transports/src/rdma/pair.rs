@@ -60,8 +60,8 @@ impl Pair {
         Ok(())
     }
 
-    pub fn set_alarm(&self, alarm: Arc<Alarm>) {
-        self.in_turn(|turn, id| turn.queue(id).alarm = Some(alarm));
+    pub fn set_alarm(&self, alarm: Option<Arc<Alarm>>) {
+        self.in_turn(|turn, id| turn.queue(id).alarm = alarm);
     }
 
     /// Posts the requests, and returns the count to [wait for](Self::poll_finished).

@@ -143,9 +143,17 @@ impl Queue {
         self.finished + self.requests.len() as u64
     }
 
-    /// Whether frames are on their way that the peer's card is not known to have.
+    /// Whether the peer's card is not known to have some frames. After a failure that holds until the link
+    /// has sent them again, and taken its alarm away.
     pub fn has_unconfirmed_frames(&self) -> bool {
-        self.alarm.is_some() && !self.requests.is_empty()
+        self.alarm.is_some() && (self.failure.is_some() || !self.requests.is_empty())
+    }
+
+    /// Sees to it that a completion follows the last request.
+    pub fn await_last(&mut self) {
+        if self.requests.back().is_some_and(|last| !last.is_awaited) {
+            self.requests.push_back(Request::empty(Operation::Write, true));
+        }
     }
 
     /// Gives the card all that it has room for, in one batch.

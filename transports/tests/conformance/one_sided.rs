@@ -1,8 +1,11 @@
 //! Reading and writing a peer's memory beside an RDMA link.
 
 use std::io;
-use std::sync::Arc;
-use std::time::Duration;
+use std::pin::Pin;
+use std::sync::{Arc, OnceLock};
+use std::task::{Context, Wake, Waker};
+use std::thread::{self, ThreadId};
+use std::time::{Duration, Instant};
 
 use fanfold_core::memory::{Buffers, HostBytes, Side, sealed_file};
 use fanfold_transports::rdma::{DeviceMemory, Direction, Exposure, Key, Memory, Span};
@@ -182,5 +185,34 @@ fn an_encrypted_link_moves_nothing_in_place() {
     Wires { is_encrypted: true, ..Wires::FIRST }.test(async |a, _, _| {
         let link = a.link();
         assert!(link.remote().is_none() && !link.takes_lent_frames());
+    });
+}
+
+#[test]
+#[ignore = "needs Soft-RoCE: tests/rdma/run"]
+fn a_link_runs_no_waker_within_its_actors_turn() {
+    struct Witness(OnceLock<ThreadId>);
+    impl Wake for Witness {
+        fn wake(self: Arc<Self>) {
+            self.0.get_or_init(|| thread::current().id());
+        }
+    }
+    Wires::FIRST.test(async |a, b, _| {
+        let (local, target, witness) = (Buffer::new(1), Buffer::new(2), Arc::new(Witness(OnceLock::new())));
+        let (exposure, remote) = (target.expose(0, BYTES, true), a.link().remote().unwrap());
+        let span = Span { local: local.start, remote: 0, len: 8 };
+        // SAFETY: the transfer is awaited here.
+        let mut transfer =
+            unsafe { remote.transfer(Direction::Write, &local.memory, exposure.key(), [span], ()) };
+        // By now it sleeps when polled, and its gate is still not connected.
+        thread::sleep(Duration::from_millis(1));
+        let (waker, started) = (Waker::from(witness.clone()), Instant::now());
+        assert!(Pin::new(&mut transfer).poll(&mut Context::from_waker(&waker)).is_pending());
+        while witness.0.get().is_none() {
+            assert!(started.elapsed() < Duration::from_secs(20), "it was never woken");
+            [&a, &b].into_iter().for_each(|end| _ = end.link().answer().unwrap());
+        }
+        assert_ne!(witness.0.get(), Some(&thread::current().id()));
+        transfer.await.unwrap();
     });
 }

@@ -156,8 +156,8 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Trial<'_, S> {
         };
         let connected = tokio::task::spawn_blocking(move || made.into_iter().map(connect).collect()).await?;
         let connected = self.agree(connected).await?;
-        // SAFETY: it names no memory.
         let probe = |(rail, ()): (Rail, ())| {
+            // SAFETY: it names no memory.
             (unsafe { rail.pair.submit([Request::empty(Operation::Write, true)]) }, rail)
         };
         let mut probed = Vec::new();
@@ -236,7 +236,7 @@ impl Rails {
         let (ours, theirs) = secrets.unzip();
         let alarm = Arc::new(Alarm::new(ringer.clone()));
         for rail in &rails {
-            rail.pair.set_alarm(alarm.clone());
+            rail.pair.set_alarm(Some(alarm.clone()));
             rail.track.card.serves_windows.fetch_or(secrets.is_none(), Ordering::Relaxed);
         }
         let report = |rail: &Rail| RdmaRail {

@@ -127,6 +127,9 @@ impl RdmaLink {
             }
         }
         self.rails.iter_mut().for_each(|rail| rail.submit());
+        self.backstop.push();
+        // Until now, `exit` has waited for this rail.
+        self.rails[index].pair.set_alarm(None);
         Ok(())
     }
 }
