@@ -11,7 +11,9 @@ use std::time::{Duration, Instant};
 use std::{fmt, io};
 
 use parking_lot::Mutex;
+use smallvec::SmallVec;
 
+use super::MOST_RAILS;
 use super::card::Card;
 use super::memory::{Key, Memory};
 use super::pair::{Pair, Purpose};
@@ -116,22 +118,29 @@ impl Remote {
             |track: &Track| key.on(track.remote_card).map(|_| (memory.distance(track.card), track.tier));
         let best = gates.iter().filter_map(|gate| rank(gate.track.as_ref()?)).min();
         let best = best.ok_or_else(|| io::Error::other("no rail reaches that memory"))?;
-        let mut parts = Vec::new();
-        for gate in gates.iter_mut() {
-            let Some(track) = gate.track.filter(|track| rank(track) == Some(best)) else { continue };
+        let is_best = |(_, track): &(usize, Track)| rank(track) == Some(best);
+        let tracks = gates.iter().enumerate().filter_map(|(rail, gate)| Some((rail, gate.track?)));
+        let tracks: SmallVec<[_; MOST_RAILS]> = tracks.filter(is_best).collect();
+        // Pinning a large buffer takes long, and the link's actor needs the gates whenever its bell rings.
+        drop(gates);
+        let part = |(rail, track): (usize, Track)| {
             let (region, remote_key) = (memory.region(track.card)?, key.on(track.remote_card).unwrap_or(0));
-            let pair = match &gate.pair {
-                Some(pair) => pair.clone(),
-                None => {
-                    let pair = Arc::new(Pair::new(track.card, Purpose::Accessing)?);
-                    gate.is_announced = false;
-                    self.0.ringer.ring();
-                    gate.pair.insert(pair).clone()
-                }
-            };
-            parts.push(Part { pair, region, remote_key, requests: Vec::new() });
+            Ok(Part { pair: self.pair(rail)?, region, remote_key, requests: Vec::new() })
+        };
+        tracks.into_iter().map(part).collect()
+    }
+
+    /// A rail's gate, which is made if it has none.
+    fn pair(&self, rail: usize) -> io::Result<Arc<Pair>> {
+        let gate = &mut self.0.gates.lock()[rail];
+        if let Some(pair) = &gate.pair {
+            return Ok(pair.clone());
         }
-        Ok(parts)
+        let track = gate.track.ok_or_else(|| io::Error::other("its rail has ended"))?;
+        let pair = Arc::new(Pair::new(track.card, Purpose::Accessing)?);
+        gate.is_announced = false;
+        self.0.ringer.ring();
+        Ok(gate.pair.insert(pair).clone())
     }
 
     /// The rails and addresses of the queue pairs that the peer has yet to hear of.
