@@ -140,10 +140,16 @@ impl Locked {
         // A copy of an index keeps its files too.
         for name in names.iter().filter(|name| name.contains(INDEX_SUFFIX) || is_index(name.as_ref())) {
             let path = target.folder.join(name);
-            match Index::read(&path) {
-                Ok(index) => named.extend(files_of(index)),
-                Err(_) if path == target.index() => return Ok(()),
-                Err(_) => {}
+            match Index::try_read(&path) {
+                Ok(Ok(index)) => named.extend(files_of(index)),
+                _ if path == target.index() => return Ok(()),
+                Ok(Err(_)) => {}
+                Err(_) if path.is_dir() || path.try_exists().is_ok_and(|exists| !exists) => {}
+                // It may name any of them. A later save tries again.
+                Err(cause) => {
+                    tracing::warn!(%cause, "old checkpoint files are kept, since this may be their index");
+                    return Ok(());
+                }
             }
         }
         for list in lists {

@@ -25,19 +25,27 @@ pub(super) struct Index {
 impl Index {
     /// This blocks.
     pub fn read(path: &Path) -> Result<Self> {
+        Self::try_read(path)?
+    }
+
+    /// The outer error is that the file cannot be read, and the inner one that it is no index.
+    pub fn try_read(path: &Path) -> Result<Result<Self>> {
         let file =
             OpenFile::open(path, Access { read: true, route: Some(Route::Plain), ..Access::default() })?;
         let len = file.len_bytes()?;
         if len > LARGEST_HEADER_BYTES {
-            return Err(file
-                .error(format_args!("an index of {len} bytes is over the limit of {LARGEST_HEADER_BYTES}")));
+            let problem = format!("an index of {len} bytes is over the limit of {LARGEST_HEADER_BYTES}");
+            return Ok(Err(file.error(problem)));
         }
-        let text = read_bytes(&file, 0, len)?;
-        let index: Self = serde_json::from_slice(text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&text))
-            .map_err(|cause| match other_format(&text) {
-            Some(what) => file.error(what),
-            None => file.error(format_args!("it is not a safetensors index: {cause}")),
-        })?;
+        Ok(Self::parse(path, &file, &read_bytes(&file, 0, len)?))
+    }
+
+    fn parse(path: &Path, file: &OpenFile, text: &[u8]) -> Result<Self> {
+        let index: Self = serde_json::from_slice(text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text))
+            .map_err(|cause| match other_format(text) {
+                Some(what) => file.error(what),
+                None => file.error(format_args!("it is not a safetensors index: {cause}")),
+            })?;
         // Only the names are judged: in Hugging Face's cache every file is a link to another folder.
         let leaves = |name: &Path| {
             name.components().any(|part| !matches!(part, Component::Normal(_) | Component::CurDir))

@@ -113,6 +113,20 @@ fn an_index_that_was_copied_or_moved_keeps_its_files() {
 }
 
 #[test]
+fn an_index_that_cannot_be_read_for_now_keeps_its_files() {
+    let folder = folder();
+    let [path, copy, aside] =
+        ["m.safetensors.index.json", "best.json", "aside"].map(|name| folder.path().join(name));
+    save_step(&path, 1, 10).unwrap();
+    fs::copy(&path, &aside).unwrap();
+    // Even root cannot read a link to itself.
+    std::os::unix::fs::symlink("best.json", &copy).unwrap();
+    save_step(&path, 2, 10).unwrap();
+    fs::rename(&aside, &copy).unwrap();
+    assert_eq!([whole_step(&copy), whole_step(&path)], [1, 2]);
+}
+
+#[test]
 fn a_folders_single_file_is_neither_removed_nor_left_to_hide_an_index() {
     let (folder, model) = (folder(), at_step(2, 10));
     save_step(folder.path(), 1, 10).unwrap();
