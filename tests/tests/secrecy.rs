@@ -71,7 +71,7 @@ async fn an_encrypted_job_and_its_failures_never_show_the_secret() {
     }
 
     let log = LOG.lock().unwrap();
-    assert_eq!(log.matches("encrypted: true").count(), 2, "{log}");
+    assert_eq!(log.matches("path: tcp, encrypted").count(), 2, "{log}");
     assert!(log.contains("the other rank's FANFOLD_ENCRYPTION asks for it"), "{log}");
     let bytes = &SECRET.as_bytes()[..7];
     let hex: String = bytes.iter().map(|byte| format!("{byte:02x}")).collect();

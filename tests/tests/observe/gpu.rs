@@ -103,6 +103,7 @@ fn each_kernel_of_the_stand_in_driver_is_tied_to_its_call() {
             let queue = comm.on_stream(&stream).await.unwrap();
             queue.all_reduce(&mut data, fanfold::ReduceOp::Sum).unwrap();
             stream.synchronize().unwrap();
+            queue.close().await.unwrap();
         });
         return;
     }
