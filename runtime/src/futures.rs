@@ -1,9 +1,10 @@
 //! The futures of collectives, and what all of Fanfold's futures share.
 
+use std::cell::Cell;
 use std::marker::PhantomData;
 use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll, Wake, Waker, ready};
+use std::task::{Context, Poll, Wake, Waker};
 use std::thread::{self, Thread};
 
 use fanfold_actors::pipeline::Call;
@@ -38,9 +39,25 @@ pub(crate) use call_future;
 /// Charges tokio's budget, or a task whose calls never wait would starve its siblings.
 #[inline(always)]
 pub(crate) fn cooperate<T>(cx: &mut Context<'_>, poll: impl FnOnce(&mut Context<'_>) -> Poll<T>) -> Poll<T> {
-    let budget = ready!(tokio::task::coop::poll_proceed(cx));
+    let Poll::Ready(budget) = tokio::task::coop::poll_proceed(cx) else { return refuse(cx) };
     budget.made_progress();
     poll(cx)
+}
+
+/// Tokio defers the wake of a call that is over budget. `FuturesUnordered` takes that for a wait, and polls
+/// all its other calls in vain each time, which is quadratic. It stops for calls that wake at once. Only a
+/// few do, since such a wake does not let the runtime look at its sockets and timers.
+#[cold]
+fn refuse<T>(cx: &mut Context<'_>) -> Poll<T> {
+    const REFUSALS_PER_WAKE: u8 = 32;
+    thread_local! {
+        static REFUSALS: Cell<u8> = const { Cell::new(0) };
+    }
+    REFUSALS.set((REFUSALS.get() + 1) % REFUSALS_PER_WAKE);
+    if REFUSALS.get() == 0 {
+        cx.waker().wake_by_ref();
+    }
+    Poll::Pending
 }
 
 /// Unlike the `futures` crate's, this may be called from inside any executor.

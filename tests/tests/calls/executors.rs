@@ -139,6 +139,26 @@ fn calls_that_never_wait_let_sibling_tasks_run() {
     });
 }
 
+#[tokio::test]
+async fn thousands_of_calls_in_one_task_are_each_polled_only_a_few_times() {
+    use futures::{FutureExt, StreamExt};
+
+    const CALLS: usize = 20_000;
+    let (comm, polls) = (Communicator::local(1).await.unwrap().remove(0), std::cell::Cell::new(0));
+    let counted = async |id| {
+        let lane = comm.lane(id as u64);
+        let mut call = lane.barrier();
+        let poll = |cx: &mut std::task::Context<'_>| {
+            polls.set(polls.get() + 1);
+            call.poll_unpin(cx)
+        };
+        std::future::poll_fn(poll).await.unwrap();
+    };
+    let calls: futures::stream::FuturesUnordered<_> = (0..CALLS).map(counted).collect();
+    assert_eq!(calls.count().await, CALLS);
+    assert!(polls.get() < 4 * CALLS, "{} polls", polls.get());
+}
+
 #[test]
 fn a_bulk_call_yields_many_times() {
     in_worlds([1, 2], async |comm| {
