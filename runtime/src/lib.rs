@@ -13,7 +13,15 @@
 //! # }
 //! ```
 //!
-//! Start it as several ranks with `fanfold run -n 4 -- ./program`. [`Communicator`] has every call.
+//! Start it as several ranks with `fanfold run -n 4 -- ./program`.
+//!
+//! | for | see |
+//! | --- | --- |
+//! | collectives and messages | [`Communicator`], on slices, [`HostBuffer`] or [`DeviceBuffer`] |
+//! | collectives on your own CUDA stream | [`StreamCommunicator`] |
+//! | services that share no world | [`Endpoint`], [`Peer`] and [`rpc`] |
+//! | one-sided access to a peer's memory | [`Window`] |
+//! | files and checkpoints | [`storage`] |
 
 mod collectives;
 mod communicator;
@@ -42,14 +50,19 @@ pub use fanfold_core::{
 pub use self::collectives::custom;
 pub use self::communicator::Communicator;
 pub use self::data::{Data, DataMut};
-pub use self::device::*;
+pub use self::device::{
+    DeviceBuffer, DeviceRange, DeviceRangeMut, Gpu, StreamCommunicator, StreamData, StreamDataMut,
+};
 pub use self::futures::{Exchange, Reduction, Steps};
 pub use self::host::{HostBuffer, HostRange, HostRangeMut};
 pub use self::join::{Builder, Encryption};
 #[doc(hidden)]
 pub use self::membership::{Fate, Survivors};
 pub use self::messages::{Message, Messages, Recv, RecvAny, RecvVec, Transmit};
-pub use self::observe::*;
+pub use self::observe::{Awaited, CallOutcome, CallRecord, Operation, RankReport, Report, TraceContext};
 pub use self::path::{Path, RdmaDevice, RdmaRail, Transport, rdma_devices};
-pub use self::peer::*;
-pub use self::window::*;
+pub use self::peer::{Address, Endpoint, Peer};
+pub use self::window::{
+    Access, Ending, Exposable, Fetch, Grant, Notice, Remote, Span, Ticket, Transfer, Window, WindowRead,
+    WindowWrite,
+};
