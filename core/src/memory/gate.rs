@@ -15,7 +15,7 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 
 use super::{AtomicU32, AtomicU64, fence};
 
-/// See the [module](self). All zeroes is a gate that is shut and empty.
+/// Counts the threads that are touching some memory. All zeroes is a gate that is shut and empty.
 #[derive(Debug, Default)]
 #[repr(C, align(128))]
 pub struct Gate {

@@ -71,7 +71,7 @@ enum Owner {
     There(Box<There>),
 }
 
-/// See the [module](self).
+/// A holder's side of a grant.
 pub struct Held {
     /// Present if the window is mapped here.
     mapped: Option<(Doorway, Pages)>,

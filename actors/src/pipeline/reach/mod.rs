@@ -1,9 +1,9 @@
 //! Windows: one-sided access to a peer's memory.
 //!
 //! An **owner** keeps memory in a [`Pool`] and grants pages of it to **holders**, which are ranks of any
-//! of its nodes. A holder that shares memory with the owner maps the pages and [visits](visit) them, and
-//! one on an RDMA link reaches them with its [cards]. GPUs of one host copy from each other, if they are [near] enough. Any other access is a conversation of its own, a
-//! [`pipe`], which the owner's control thread [serves](serve).
+//! of its nodes. A holder that shares memory with the owner maps the pages and **visits** them, and one
+//! on an RDMA link reaches them with its **cards**. GPUs of one host copy from each other, if they are **near**
+//! enough. Any other access is a conversation of its own, a **pipe**, which the owner's control thread serves.
 
 mod cards;
 mod granted;

@@ -13,7 +13,7 @@ use super::runs::{Run, Runs};
 use super::staging::OnDevice;
 use crate::gpu::DeviceRegion;
 
-/// Memory whose bytes are touched only under a [`Claim`].
+/// Memory whose bytes are touched only under a claim.
 pub struct Pool {
     place: Place<'static>,
     /// Where host memory is in the heap, and what keeps it there.

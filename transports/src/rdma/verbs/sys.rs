@@ -27,7 +27,6 @@ macro_rules! structs {
 
         /// Each struct's name and size, and each field's name, offset and size.
         #[cfg(test)]
-        #[expect(clippy::type_complexity, reason = "only one test reads it")]
         pub const STRUCTS: &[(&str, usize, &[(&str, usize, usize)])] = &[$((
             stringify!($name),
             size_of::<$name>(),

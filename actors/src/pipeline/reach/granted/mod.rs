@@ -80,7 +80,7 @@ impl State {
     }
 }
 
-/// See the [module](self).
+/// The owner's side of a grant.
 pub struct Granted {
     pub(super) id: u64,
     pub(super) pages: Pages,
