@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fanfold_actors::gpu::{DeviceLoan, DeviceRegion};
-use fanfold_actors::pipeline::Reservation;
+use fanfold_actors::pipeline::{LaneId, Realm, Reservation};
 use fanfold_core::{Error, Result};
 use fanfold_gpu::kernel::WaitingBlocks;
 use fanfold_gpu::{Device, Event, FreesPaused};
@@ -18,6 +18,9 @@ use super::setup::blocking;
 
 /// A kernel can wake nobody, and the host does not see a graph being replayed, so it has to look.
 const LOOK_EVERY: Duration = Duration::from_millis(100);
+
+/// Not one of the application's lanes, whose messages are in its traces and metrics.
+const NOTICES: LaneId = LaneId { realm: Realm::Private, number: u64::MAX };
 
 /// What the last handle leaves behind.
 pub(super) struct Farewell {
@@ -137,14 +140,16 @@ async fn release(health: Arc<Health>, holdings: Holdings, farewell: oneshot::Rec
 
 async fn tell(health: &Health, peers: &[usize], notice: Notice) {
     let Ok(bytes) = postcard::to_stdvec(&notice) else { return };
+    let lane = health.comm.in_lane(NOTICES);
     // A peer that cannot be told is gone.
-    join_all(peers.iter().map(|&peer| health.comm.send(&bytes, peer))).await;
+    join_all(peers.iter().map(|&peer| lane.send(&bytes, peer))).await;
 }
 
 /// Passes on what becomes of `peer`, and returns whether its kernels are known to have ended.
 async fn listen(health: &Health, peer: usize) -> bool {
+    let lane = health.comm.in_lane(NOTICES);
     loop {
-        let message = health.comm.recv_vec::<u8>(peer).await;
+        let message = lane.recv_vec::<u8>(peer).await;
         let garbled = |cause| Error::Value { rank: peer, problem: format!("read: {cause}") };
         let (cause, has_ended) = match message
             .and_then(|message| postcard::from_bytes::<Notice>(&message.data).map_err(garbled))
