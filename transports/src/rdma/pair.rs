@@ -120,6 +120,15 @@ impl Pair {
         self.in_turn(poll).unwrap_or_else(|| Poll::Ready(Err(forked().into())))
     }
 
+    /// See [`Queue::check_progress`].
+    pub fn check_progress(&self) {
+        self.in_turn(|turn, id| {
+            turn.poll(false);
+            turn.queue(id).check_progress();
+            turn.post(id);
+        });
+    }
+
     pub fn failure(&self) -> Option<Failure> {
         self.in_turn(|turn, id| turn.queue(id).failure.clone()).flatten()
     }

@@ -163,6 +163,10 @@ impl Remote {
         }
     }
 
+    pub(super) fn check_progress(&self) {
+        self.0.gates.lock().iter().filter_map(|gate| gate.pair.as_deref()).for_each(Pair::check_progress);
+    }
+
     /// Fails the transfers on a rail, and keeps later ones off it.
     pub(super) fn shut(&self, rail: usize) {
         let pair = self.0.gates.lock().get_mut(rail).and_then(|gate| {

@@ -230,6 +230,8 @@ impl Link for RdmaLink {
     }
 
     fn check_reachable(&mut self) -> io::Result<()> {
+        self.rails.iter().for_each(|rail| rail.pair.check_progress());
+        self.remote.check_progress();
         self.backstop.tcp.check_reachable()
     }
 
