@@ -86,6 +86,12 @@ fn it_joins_a_launchers_ranks() {
 }
 
 #[test]
+fn a_limit_on_the_size_of_files_is_named_and_kills_no_rank() {
+    let text = "ulimit -f 1000; exec \"$0\" bench all_reduce 4M --memory host --transport tcp";
+    finish(script(2, text).arg(FANFOLD)).assert_fails(1, "raise `ulimit -f`");
+}
+
+#[test]
 fn a_rank_pins_all_its_threads_only_if_cores_suffice() {
     let cores = sched_getaffinity(None).unwrap().count() as usize;
     let cpus_of_threads = |world: usize| {

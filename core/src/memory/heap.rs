@@ -16,7 +16,7 @@ use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use rustix::fs::FallocateFlags;
 
 use super::lease::Tenancy;
-use super::mapping::{MappedFile, sealed_file};
+use super::mapping::{MappedFile, grow, sealed_file};
 use crate::{Error, Result};
 
 /// Two cache lines, which the hardware fetches together: neighbours never share a pair.
@@ -122,7 +122,7 @@ impl Heap {
             return Ok(extent);
         }
         let offset = self.end.next_multiple_of(size.min(LARGEST_ALIGNMENT) as u64);
-        rustix::fs::ftruncate(&self.file, offset + size as u64)?;
+        grow(&self.file, offset + size as u64)?;
         self.end = offset + size as u64;
         Ok(Extent {
             offset,

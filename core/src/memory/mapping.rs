@@ -6,6 +6,7 @@ use std::ptr::NonNull;
 
 use rustix::fs::{MemfdFlags, SealFlags};
 use rustix::mm::{MapFlags, ProtFlags};
+use rustix::process::{Resource, getrlimit};
 
 use crate::ViewMut;
 
@@ -13,9 +14,19 @@ use crate::ViewMut;
 pub fn sealed_file(name: &str, len: u64) -> io::Result<OwnedFd> {
     let file = rustix::fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)
         .map_err(|cause| io::Error::new(cause.kind(), format!("memfd_create failed: {cause}")))?;
-    rustix::fs::ftruncate(&file, len)?;
+    grow(&file, len)?;
     rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK)?;
     Ok(file)
+}
+
+/// The limit on the size of files covers a memfd too, and the kernel ends a process that passes it.
+pub(super) fn grow(file: impl AsFd, len: u64) -> io::Result<()> {
+    if let Some(limit) = getrlimit(Resource::Fsize).current.filter(|&limit| limit < len) {
+        let problem =
+            format!("shared memory needs {len} bytes, and files may have {limit}: raise `ulimit -f`");
+        return Err(io::Error::new(io::ErrorKind::FileTooLarge, problem));
+    }
+    Ok(rustix::fs::ftruncate(file, len)?)
 }
 
 /// A [`sealed_file`], mapped as far as it is used. Addresses in it stay valid until it is dropped.
