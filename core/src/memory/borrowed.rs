@@ -4,7 +4,7 @@ use std::marker::PhantomData;
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::heap::{Allocation, Loan};
+use super::allocation::{Allocation, Loan};
 use crate::{View, ViewMut};
 
 #[derive(Clone, Copy, Debug)]

@@ -9,15 +9,13 @@ use std::io;
 use std::ops::Range;
 use std::os::fd::{AsFd, OwnedFd};
 use std::ptr::NonNull;
-use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Once};
 
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use rustix::fs::FallocateFlags;
 
-use super::lease::Tenancy;
 use super::mapping::{MappedFile, grow, sealed_file};
-use crate::{Error, Result};
 
 /// Two cache lines, which the hardware fetches together: neighbours never share a pair.
 const SMALLEST_BYTES: usize = 128;
@@ -44,10 +42,11 @@ struct Heap {
     machine_bytes: u128,
 }
 
+/// A power of two of the heap's bytes.
 #[derive(Clone, Copy, Debug)]
-struct Extent {
-    offset: u64,
-    start: NonNull<u8>,
+pub(super) struct Extent {
+    pub offset: u64,
+    pub start: NonNull<u8>,
     class: u32,
     generation: u32,
     /// The leading bytes that may be other than zero.
@@ -59,6 +58,39 @@ struct Extent {
 unsafe impl Send for Extent {}
 // SAFETY: as for `Send`.
 unsafe impl Sync for Extent {}
+
+impl Extent {
+    /// Room for `bytes`. Past the first `zeroed` it holds whatever this process last kept there.
+    pub fn take(bytes: u128, zeroed: usize) -> io::Result<Self> {
+        let mut extent = heap()?.take(bytes)?;
+        // SAFETY: the extent holds at least `bytes`, and nobody else has it.
+        unsafe { extent.start.write_bytes(0, extent.used.min(zeroed).min(bytes as usize)) };
+        if bytes as usize > extent.used {
+            extent.used = bytes as usize;
+            heap()?.resident.insert(extent.offset, (extent, None));
+        }
+        Ok(extent)
+    }
+
+    /// Stands for bytes in another process's heap, and counts as inherited.
+    pub fn foreign(start: NonNull<u8>) -> Self {
+        Self { offset: 0, start, class: 0, generation: u32::MAX, used: 0 }
+    }
+
+    /// Whether it is in the heap of a process that this one was forked from.
+    #[inline]
+    pub fn is_inherited(&self) -> bool {
+        self.generation != GENERATION.load(Ordering::Relaxed)
+    }
+
+    pub fn give_back(self, is_forfeit: bool) {
+        if !self.is_inherited()
+            && let Ok(mut heap) = heap()
+        {
+            heap.give_back(self, is_forfeit);
+        }
+    }
+}
 
 /// A descriptor of the heap, for a peer to map.
 pub fn heap_file() -> io::Result<OwnedFd> {
@@ -133,7 +165,7 @@ impl Heap {
         })
     }
 
-    /// Pages that are [forfeit](Loan::forfeit) are never used again.
+    /// Pages that are [forfeit](super::Loan::forfeit) are never used again.
     fn give_back(&mut self, mut extent: Extent, is_forfeit: bool) {
         let size = 1 << extent.class;
         let hole = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
@@ -171,112 +203,5 @@ impl Drop for Warmth {
         (heap.warmths, heap.warm_bytes) = (heap.warmths.saturating_sub(1), 0);
         let free = std::mem::replace(&mut heap.free, [const { Vec::new() }; _]);
         free.into_iter().flatten().for_each(|extent| heap.give_back(extent, false));
-    }
-}
-
-/// Zeroed bytes of the heap, which return to it when the buffer and all its loans are gone.
-#[derive(Debug)]
-pub(super) struct Allocation {
-    extent: Extent,
-    /// Loans for reading, plus [`WRITER`] for each loan for writing.
-    loans: AtomicU64,
-    /// Set if the bytes are another process's, which count as inherited but may be read in place.
-    tenancy: Option<Box<Tenancy>>,
-}
-
-const WRITER: u64 = 1 << 32;
-
-impl Allocation {
-    pub fn zeroed(bytes: u128) -> Result<Arc<Self>> {
-        Self::new(bytes, bytes as usize)
-    }
-
-    /// Past the first `zeroed` bytes it holds whatever this process last kept there.
-    pub fn new(bytes: u128, zeroed: usize) -> Result<Arc<Self>> {
-        let mut extent = heap()
-            .and_then(|mut heap| heap.take(bytes))
-            .map_err(|cause| Error::OutOfMemory { bytes, cause: cause.to_string() })?;
-        // SAFETY: the extent holds at least `bytes`, and nobody else has it.
-        unsafe { extent.start.write_bytes(0, extent.used.min(zeroed).min(bytes as usize)) };
-        if bytes as usize > extent.used {
-            extent.used = bytes as usize;
-            heap().into_iter().for_each(|mut heap| drop(heap.resident.insert(extent.offset, (extent, None))));
-        }
-        Ok(Arc::new(Self { extent, loans: AtomicU64::new(0), tenancy: None }))
-    }
-
-    /// The bytes at `start`, which `tenancy` keeps mapped and unchanged.
-    pub fn leased(start: NonNull<u8>, tenancy: Tenancy) -> Arc<Self> {
-        let extent = Extent { offset: 0, start, class: 0, generation: u32::MAX, used: 0 };
-        Arc::new(Self { extent, loans: AtomicU64::new(0), tenancy: Some(tenancy.into()) })
-    }
-
-    #[inline]
-    pub fn start(&self) -> NonNull<u8> {
-        self.extent.start
-    }
-
-    #[inline]
-    pub fn offset(&self) -> u64 {
-        self.extent.offset
-    }
-
-    /// Whether it is in the heap of a process that this one was forked from. It then counts as lent.
-    #[inline]
-    pub fn is_inherited(&self) -> bool {
-        self.extent.generation != GENERATION.load(Ordering::Relaxed)
-    }
-
-    #[inline]
-    pub fn is_lent(&self) -> bool {
-        self.loans.load(Ordering::Acquire) != 0 || self.is_inherited()
-    }
-
-    #[inline]
-    pub fn is_lent_for_writing(&self) -> bool {
-        self.loans.load(Ordering::Acquire) >= WRITER || self.is_inherited() && self.tenancy.is_none()
-    }
-
-    pub fn lend(self: &Arc<Self>, writable: bool) -> Loan {
-        let weight = if writable { WRITER } else { 1 };
-        self.loans.fetch_add(weight, Ordering::Relaxed);
-        Loan { allocation: self.clone(), weight }
-    }
-}
-
-impl Drop for Allocation {
-    fn drop(&mut self) {
-        if !self.is_inherited()
-            && let Ok(mut heap) = heap()
-        {
-            heap.give_back(self.extent, *self.loans.get_mut() != 0);
-        }
-    }
-}
-
-/// Keeps an allocation for peers that may touch it. Its buffer moves away rather than disturb them.
-#[derive(Debug)]
-pub struct Loan {
-    pub(super) allocation: Arc<Allocation>,
-    weight: u64,
-}
-
-impl Loan {
-    /// Ends a loan whose pages the kernel may read for ever. Their buffer moves before it is written, and the
-    /// heap leaves them to the kernel instead of reusing them.
-    pub fn forfeit(self) {
-        self.allocation.loans.fetch_add(1, Ordering::Relaxed);
-    }
-}
-
-impl Clone for Loan {
-    fn clone(&self) -> Self {
-        self.allocation.lend(self.weight == WRITER)
-    }
-}
-
-impl Drop for Loan {
-    fn drop(&mut self) {
-        self.allocation.loans.fetch_sub(self.weight, Ordering::Release);
     }
 }

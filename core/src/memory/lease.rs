@@ -23,7 +23,7 @@ use parking_lot::Mutex;
 use rustix::process::{Pid, test_kill_process};
 use serde::{Deserialize, Serialize};
 
-use super::heap::{Allocation, Loan};
+use super::allocation::{Allocation, Loan};
 use super::{Borrowed, HostBytes, MappedFile};
 use crate::{Error, Result};
 

@@ -4,8 +4,8 @@ use std::alloc::{Layout, handle_alloc_error};
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
+use super::allocation::Allocation;
 use super::borrowed::{Borrowed, BorrowedMut};
-use super::heap::Allocation;
 use super::lease::Snapshot;
 use crate::Result;
 
