@@ -117,12 +117,11 @@ impl<'a> ViewMut<'a> {
     /// Like [`Self::write`], for part of a result of `total` bytes that is not read again meanwhile.
     #[inline]
     pub fn write_part_of(self, total: usize, source: View<'_>) {
-        let target = self.part(0, source.len).as_mut_ptr();
-        if total < Self::UNCACHED_BYTES || target.addr().abs_diff(source.start.addr()) < source.len {
-            return self.write(source);
+        if total < Self::UNCACHED_BYTES {
+            self.write(source)
+        } else {
+            crate::memory::copy_around_cache(source, self)
         }
-        // SAFETY: both views cover `source.len` bytes, and lie at least that far apart.
-        unsafe { crate::memory::copy_around_cache(source.start, target, source.len) }
     }
 
     /// Overwrites the first bytes with all of `source`. Panics if that is longer.

@@ -3,7 +3,6 @@
 //! A kernel that gets a frame for a socket whose process has ended resets the connection, and discards
 //! the data it had yet to send. That data belongs to calls that returned `Ok`.
 
-use std::os::fd::{BorrowedFd, RawFd};
 use std::sync::Once;
 use std::time::{Duration, Instant};
 
@@ -24,13 +23,8 @@ pub fn wait_at_exit() {
 extern "C" fn wait() {
     let start = Instant::now();
     while start.elapsed() < LONGEST_WAIT
-        && (rdma::is_sending() || unforked::descriptors().iter().copied().any(is_sending))
+        && (rdma::is_sending() || unforked::any(reachability::has_unacknowledged_data))
     {
         std::thread::sleep(Duration::from_millis(1));
     }
-}
-
-fn is_sending(descriptor: RawFd) -> bool {
-    // SAFETY: the caller holds the set, from which a descriptor is removed before it is closed.
-    reachability::has_unacknowledged_data(unsafe { BorrowedFd::borrow_raw(descriptor) })
 }

@@ -17,8 +17,15 @@ thread_local! {
     static FORKING: RefCell<Option<MutexGuard<'static, BTreeSet<RawFd>>>> = const { RefCell::new(None) };
 }
 
-pub(crate) fn descriptors() -> MutexGuard<'static, BTreeSet<RawFd>> {
+fn descriptors() -> MutexGuard<'static, BTreeSet<RawFd>> {
     DESCRIPTORS.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Whether `test` holds for any [`Unforked`] descriptor.
+pub(crate) fn any(test: impl Fn(BorrowedFd<'_>) -> bool) -> bool {
+    let descriptors = descriptors();
+    // SAFETY: the set is held, and a descriptor is removed from it before it is closed.
+    descriptors.iter().any(|&descriptor| test(unsafe { BorrowedFd::borrow_raw(descriptor) }))
 }
 
 extern "C" fn before_fork() {

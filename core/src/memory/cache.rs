@@ -16,16 +16,14 @@ pub fn prefetch_to_write<T>(address: *const T) {
     }
 }
 
-/// Copies without bringing the target into the cache, which spares reading it first.
-///
-/// # Safety
-/// `source` must be readable and `target` writable for `len` bytes, and they must not overlap.
-pub unsafe fn copy_around_cache(source: *const u8, target: *mut u8, len: usize) {
-    // SAFETY: the caller's conditions.
-    unsafe {
-        let (source, target) = (View::from_raw(source, len), ViewMut::from_raw(target, len));
-        copy_pieces_around_cache([Piece { source, target, next: View::EMPTY }].into_iter())
+/// Like [`ViewMut::write`], but leaves the target out of the cache, which spares reading it first.
+pub(crate) fn copy_around_cache(source: View<'_>, target: ViewMut<'_>) {
+    if target.as_ptr().addr().abs_diff(source.as_ptr().addr()) < source.len() {
+        return target.write(source);
     }
+    let piece = Piece { source, target: target.part(0, source.len()), next: View::EMPTY };
+    // SAFETY: the two lie at least their length apart.
+    unsafe { copy_pieces_around_cache([piece].into_iter()) }
 }
 
 /// One copy of a list.

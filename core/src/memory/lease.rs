@@ -15,7 +15,6 @@ use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::os::fd::AsFd;
 use std::os::unix::fs::MetadataExt;
-use std::ptr::NonNull;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, LazyLock};
 
@@ -145,48 +144,54 @@ impl LenderHeap {
     /// The `len` bytes of a lease. They are read in place, and move to this process's heap when first written.
     pub fn claim(&self, deed: Deed, len: usize) -> Result<HostBytes> {
         let refused = |cause: &dyn std::fmt::Display| Error::system("map a leased buffer", cause);
-        if !deed.bytes.is_multiple_of(8) || !deed.state.is_multiple_of(8) {
+        if !deed.bytes.is_multiple_of(8) {
             return Err(refused(&"it is not aligned"));
         }
-        let address = |offset, len| self.0.lock().address(offset, len).map_err(|cause| refused(&cause));
-        let (start, state) =
-            (address(deed.bytes, len)?, address(deed.state, size_of::<u64>())?.cast::<AtomicU64>());
+        let start = self.0.lock().address(deed.bytes, len).map_err(|cause| refused(&cause))?;
+        let state = self.word(deed.state).map_err(|cause| refused(&cause))?;
         // A lender that could not see this process die would keep the bytes for ever.
         let is_known = deed.pid_namespace.is_some() && deed.pid_namespace == *PID_NAMESPACE;
         let pid = rustix::process::getpid();
         let tenant = if is_known { pid.as_raw_pid() as u64 } else { PASSER_BY };
-        // SAFETY: the word is mapped and aligned, and unless it still holds the offer nothing is written.
-        unsafe { state.as_ref() }
+        state
             .compare_exchange(deed.offer, tenant, Ordering::AcqRel, Ordering::Relaxed)
             .map_err(|_| refused(&"its sender has withdrawn it"))?;
-        let tenancy = Tenancy { state, pid, _heap: self.clone() };
-        let mut bytes = HostBytes::in_allocation(Allocation::leased(start, tenancy), len);
-        if !is_known {
-            bytes.as_mut_slice();
+        let tenancy = Tenancy { heap: self.clone(), state: deed.state, pid };
+        let leased = HostBytes::in_allocation(Allocation::leased(start, tenancy), len);
+        if is_known {
+            return Ok(leased);
         }
-        Ok(bytes)
+        let mut copy = HostBytes::unspecified(len)?;
+        copy.as_mut_slice().copy_from_slice(leased.as_slice());
+        Ok(copy)
+    }
+
+    fn word(&self, offset: u64) -> io::Result<&AtomicU64> {
+        let word = self.0.lock().address(offset, size_of::<u64>())?.cast::<AtomicU64>();
+        if !word.is_aligned() {
+            return Err(io::Error::other("it is not aligned"));
+        }
+        // SAFETY: it is aligned, and mapped for as long as `self`. This process accesses it only atomically.
+        Ok(unsafe { word.as_ref() })
     }
 }
 
 /// The tenant's side. Dropping it ends the lease.
 #[derive(Debug)]
 pub(super) struct Tenancy {
-    state: NonNull<AtomicU64>,
+    heap: LenderHeap,
+    /// The offset of the lease's state, which the lender keeps until the lease has ended.
+    state: u64,
     /// A forked child's copy ends nothing.
     pid: Pid,
-    _heap: LenderHeap,
 }
-
-// SAFETY: the pointer is to an atomic in `_heap`, which moves with it.
-unsafe impl Send for Tenancy {}
-// SAFETY: as for `Send`.
-unsafe impl Sync for Tenancy {}
 
 impl Drop for Tenancy {
     fn drop(&mut self) {
-        if rustix::process::getpid() == self.pid {
-            // SAFETY: `_heap` keeps the word mapped, and the lender keeps it until this store.
-            unsafe { self.state.as_ref() }.store(ENDED, Ordering::Release);
+        if rustix::process::getpid() == self.pid
+            && let Ok(state) = self.heap.word(self.state)
+        {
+            state.store(ENDED, Ordering::Release);
         }
     }
 }
@@ -223,6 +228,7 @@ mod tests {
         drop((held, lease));
         let (_lent, lease, deed, heap) = offered();
         assert!(heap.claim(Deed { bytes: u64::MAX - 7, ..deed }, 5000).is_err());
+        assert!(heap.claim(Deed { state: deed.state + 1, ..deed }, 5000).is_err());
         lease.withdraw();
         assert!(lease.has_ended() && heap.claim(deed, 5000).is_err());
     }

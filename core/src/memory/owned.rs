@@ -108,7 +108,7 @@ impl HostBytes {
     #[cold]
     fn copy(&self) -> Arc<Allocation> {
         // Dereferencing cannot report an error, so this fails the way a growing `Vec` does.
-        let fresh = Allocation::zeroed(self.len as u128).unwrap_or_else(|_| {
+        let fresh = Allocation::new(self.len as u128, 0).unwrap_or_else(|_| {
             handle_alloc_error(Layout::array::<u8>(self.len).unwrap_or(Layout::new::<u8>()))
         });
         // SAFETY: both hold `len` bytes and are distinct. A peer may be writing a failed call's output
