@@ -6,100 +6,70 @@ use serde::{Deserialize, Serialize};
 
 use crate::{DataType, ReduceOp};
 
-/// The kind of a collective.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[repr(u8)]
-#[non_exhaustive]
-pub enum Collective {
+macro_rules! collectives {
+    ($($(#[$doc:meta])* $variant:ident $name:literal,)*) => {
+        /// The kind of a collective.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+        #[repr(u8)]
+        #[non_exhaustive]
+        pub enum Collective {
+            $($(#[$doc])* $variant,)*
+        }
+
+        impl Collective {
+            /// Every kind, in the order of its discriminant.
+            pub const ALL: &[Self] = &[$(Self::$variant),*];
+
+            /// The name used in messages.
+            pub const fn name(self) -> &'static str {
+                match self { $(Self::$variant => $name,)* }
+            }
+        }
+    };
+}
+
+collectives! {
     /// Every rank waits for all the others.
-    Barrier,
+    Barrier "barrier",
     /// Every rank gets the reduction of all inputs.
-    AllReduce,
+    AllReduce "all_reduce",
     /// The root gets the reduction of all inputs.
-    Reduce,
+    Reduce "reduce",
     /// Every rank gets the root's input.
-    Broadcast,
+    Broadcast "broadcast",
     /// Rank N gets the reduction of every rank's part N.
-    ReduceScatter,
+    ReduceScatter "reduce_scatter",
     /// Every rank gets every rank's part.
-    AllGather,
+    AllGather "all_gather",
     /// Rank N gets part N of every rank.
-    AllToAll,
+    AllToAll "all_to_all",
     /// The root gets every rank's part.
-    Gather,
+    Gather "gather",
     /// Rank N gets the root's part N.
-    Scatter,
+    Scatter "scatter",
     /// [`Self::ReduceScatter`] with parts of any lengths.
-    ReduceScatterV,
+    ReduceScatterV "reduce_scatter_v",
     /// [`Self::AllGather`] with parts of any lengths.
-    AllGatherV,
+    AllGatherV "all_gather_v",
     /// [`Self::AllToAll`] with parts of any lengths.
-    AllToAllV,
+    AllToAllV "all_to_all_v",
     /// [`Self::Gather`] with parts of any lengths.
-    GatherV,
+    GatherV "gather_v",
     /// [`Self::Scatter`] with parts of any lengths.
-    ScatterV,
+    ScatterV "scatter_v",
     /// A plan of the caller's own.
-    Custom,
+    Custom "custom",
     /// [`Self::Broadcast`] of a serialised value.
-    BroadcastValue,
+    BroadcastValue "broadcast_value",
     /// [`Self::AllGather`] of serialised values.
-    AllGatherValue,
+    AllGatherValue "all_gather_value",
     /// The ranks divide into smaller worlds.
-    Split,
+    Split "split",
     /// The ranks take in new ones.
-    Grow,
+    Grow "grow",
 }
 
 impl Collective {
-    /// Every kind, in the order of its discriminant.
-    pub const ALL: &[Self] = &[
-        Self::Barrier,
-        Self::AllReduce,
-        Self::Reduce,
-        Self::Broadcast,
-        Self::ReduceScatter,
-        Self::AllGather,
-        Self::AllToAll,
-        Self::Gather,
-        Self::Scatter,
-        Self::ReduceScatterV,
-        Self::AllGatherV,
-        Self::AllToAllV,
-        Self::GatherV,
-        Self::ScatterV,
-        Self::Custom,
-        Self::BroadcastValue,
-        Self::AllGatherValue,
-        Self::Split,
-        Self::Grow,
-    ];
-
-    /// The name used in messages.
-    pub const fn name(self) -> &'static str {
-        match self {
-            Self::Barrier => "barrier",
-            Self::AllReduce => "all_reduce",
-            Self::Reduce => "reduce",
-            Self::Broadcast => "broadcast",
-            Self::ReduceScatter => "reduce_scatter",
-            Self::AllGather => "all_gather",
-            Self::AllToAll => "all_to_all",
-            Self::Gather => "gather",
-            Self::Scatter => "scatter",
-            Self::ReduceScatterV => "reduce_scatter_v",
-            Self::AllGatherV => "all_gather_v",
-            Self::AllToAllV => "all_to_all_v",
-            Self::GatherV => "gather_v",
-            Self::ScatterV => "scatter_v",
-            Self::Custom => "custom",
-            Self::BroadcastValue => "broadcast_value",
-            Self::AllGatherValue => "all_gather_value",
-            Self::Split => "split",
-            Self::Grow => "grow",
-        }
-    }
-
     /// Whether it has a root.
     #[inline]
     pub const fn is_rooted(self) -> bool {
@@ -175,19 +145,14 @@ impl fmt::Display for Description {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { kind, dtype, op, root, count } = *self;
         f.write_str(kind.name())?;
-        if matches!(
-            kind,
-            Collective::Barrier | Collective::AllGatherValue | Collective::Split | Collective::Grow
-        ) {
-            return Ok(());
-        } else if kind == Collective::BroadcastValue {
-            return write!(f, "(root {root})");
-        } else if kind == Collective::AllToAllV {
-            write!(f, "({dtype}")?;
-        } else if kind.is_variable() {
-            write!(f, "({dtype}, counts with digest {count:016x}")?;
-        } else {
-            write!(f, "({count} x {dtype}")?;
+        match kind {
+            Collective::Barrier | Collective::AllGatherValue | Collective::Split | Collective::Grow => {
+                return Ok(());
+            }
+            Collective::BroadcastValue => return write!(f, "(root {root})"),
+            Collective::AllToAllV => write!(f, "({dtype}")?,
+            _ if kind.is_variable() => write!(f, "({dtype}, counts with digest {count:016x}")?,
+            _ => write!(f, "({count} x {dtype}")?,
         }
         if kind.reduces() {
             write!(f, ", {op:?}")?;
