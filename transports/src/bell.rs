@@ -44,7 +44,11 @@ impl Bell {
         Ringer { bell: self.clone(), peer }
     }
 
-    /// Waits until links ring, and adds their peers to `rung`. Cancelling it loses nothing.
+    /// Waits until links ring, and adds their peers to `rung`. It may return with none.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping it loses no ring.
     pub async fn wait(&self, rung: &mut Vec<usize>) -> io::Result<()> {
         tokio::select! {
             biased;

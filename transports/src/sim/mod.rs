@@ -132,7 +132,7 @@ impl Network {
         Duration::from_nanos(self.0.lock().now())
     }
 
-    /// Waits to the nanosecond, where tokio's timers round up to a millisecond.
+    /// Waits to the nanosecond, where tokio's timers round up to a millisecond. Dropping it has no effect.
     pub async fn sleep(&self, duration: Duration) {
         let (wake, woken) = oneshot::channel();
         self.0.lock().after(duration.as_nanos() as u64, Event::Wake(wake));
@@ -156,6 +156,7 @@ impl Network {
     }
 
     /// Runs `work` as part of a rank: not while that is stalled, and to `None` if it is killed.
+    /// Dropping it drops `work`, and the rank lives on.
     pub async fn as_rank<T>(&self, rank: usize, work: impl Future<Output = T>) -> Option<T> {
         let (mut work, changed) = (pin!(work), self.0.lock().ranks[rank].changed.clone());
         loop {

@@ -79,6 +79,10 @@ impl TlsKey {
     }
 
     /// Runs the handshake. What is written to the result must be flushed.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping it drops `stream`, perhaps in the middle of the handshake.
     pub async fn start<S: AsyncRead + AsyncWrite + Unpin>(
         self,
         stream: S,
