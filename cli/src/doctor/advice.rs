@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Findings;
 use super::host::Host;
+use super::page::count;
 use super::pairs::{Pair, Spread, by_path};
 use super::process::{Process, TRANSPORTS};
 
@@ -106,7 +107,7 @@ impl List {
                     ),
                 };
                 if ranks > cpus && cpus > 0 {
-                    let problem = format!("{ranks} ranks take turns on {}", super::text::count(cpus, "CPU"));
+                    let problem = format!("{ranks} ranks take turns on {}", count(cpus, "CPU"));
                     self.add(process.rank, problem, change);
                     crowded.extend(process.rank);
                 }

@@ -3,8 +3,8 @@
 use std::collections::{HashMap, HashSet};
 
 use super::Findings;
+use super::page::{MOST_LISTED, Page, count, list};
 use super::pairs::{BULK_BYTES, MOST_RANKS_IN_FULL, Pair, Spread, by_path};
-use super::text::{MOST_LISTED, Page, count, list};
 
 const SLOWEST_LISTED: usize = 5;
 

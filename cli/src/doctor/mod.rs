@@ -3,6 +3,7 @@
 mod advice;
 mod host;
 mod links;
+mod page;
 mod pairs;
 mod process;
 mod text;
