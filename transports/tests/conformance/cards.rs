@@ -6,10 +6,10 @@ use std::sync::LazyLock;
 
 use fanfold_transports::rdma::{RailWatch, RdmaLink, Terms, negotiate};
 use fanfold_transports::{Ringer, TcpLink};
-use tokio::net::{TcpListener, TcpStream};
+use tokio::net::TcpStream;
 use tokio::runtime::Handle;
 
-use crate::ends::{End, PEER, bells, in_real_time};
+use crate::ends::{End, PEER, bells, connected, in_real_time};
 
 /// Where the cards' tasks run, as they do on a process's control thread.
 static CONTROL: LazyLock<Handle> = LazyLock::new(|| {
@@ -44,9 +44,7 @@ impl Wires {
         let [first, second] = bells();
         let ringers = (first.ringer(PEER), second.ringer(PEER));
         let links = CONTROL.spawn(async move {
-            let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-            let ours = TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
-            let theirs = listener.accept().await.unwrap().0;
+            let (ours, theirs) = connected().await;
             tokio::join!(self.end(0, ours, ringers.0), self.end(1, theirs, ringers.1))
         });
         let (ours, theirs) = links.await.unwrap();

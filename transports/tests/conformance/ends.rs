@@ -2,13 +2,14 @@
 
 use std::cell::{RefCell, RefMut};
 use std::io;
-use std::net::{TcpListener, TcpStream};
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
+use fanfold_core::memory::{self, Buffers, HostBytes};
 use fanfold_transports::sim::{Layout, Network, Path};
-use fanfold_transports::{Bell, Header, Interest, Link, LoopLink, ShmLink, Side, TcpLink, TlsKey};
+use fanfold_transports::{Bell, Header, Interest, Link, LoopLink, Ringer, ShmLink, Side, TcpLink, TlsKey};
+use tokio::net::{TcpListener, TcpStream};
 
 use crate::cards::Wires;
 
@@ -33,6 +34,14 @@ pub fn payload(number: usize, len: usize) -> Vec<u8> {
     let mut bytes = vec![0; len];
     fastrand::Rng::with_seed(number as u64).fill(&mut bytes);
     bytes
+}
+
+/// A copy of `bytes` in the heap, and its offset there.
+pub fn in_heap(bytes: &[u8]) -> (HostBytes, u64) {
+    let mut copy = HostBytes::unspecified(bytes.len()).unwrap();
+    copy.as_mut_slice().copy_from_slice(bytes);
+    let offset = Buffers::input(copy.borrow(0..bytes.len())).heap_offset(memory::Side::Input).unwrap();
+    (copy, offset)
 }
 
 impl End {
@@ -95,6 +104,16 @@ impl End {
         self.flush().await;
     }
 
+    /// Lends the frame with this number, whose payload is at `offset` of the heap.
+    pub fn lend(&self, number: usize, offset: u64, len: usize) {
+        assert!(self.link().shared_heap().unwrap().send_lent(&header(number), offset, len));
+    }
+
+    pub async fn until_taken(&self, frames: u64) {
+        let look = |link: &mut dyn Link| Ok((link.shared_heap().unwrap().taken() == frames).then_some(()));
+        self.until(Interest::FramesAndRoom, look).await.unwrap();
+    }
+
     pub async fn peek(&self) -> io::Result<(Header, usize)> {
         self.until(Interest::Frames, |link| Ok(link.peek()?.map(|(header, len)| (*header, len)))).await
     }
@@ -123,6 +142,12 @@ pub fn in_real_time(test: impl Future<Output = ()>) {
     tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(test);
 }
 
+pub async fn connected() -> (TcpStream, TcpStream) {
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let ours = TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
+    (ours, listener.accept().await.unwrap().0)
+}
+
 pub fn shm(case: impl AsyncFn(End, End)) {
     in_real_time(async {
         let ([first, second], (ours, theirs)) = (bells(), tokio::net::UnixStream::pair().unwrap());
@@ -135,29 +160,26 @@ pub fn shm(case: impl AsyncFn(End, End)) {
 }
 
 pub fn tcp(case: impl AsyncFn(End, End)) {
-    in_real_time(async {
-        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let end = |socket| {
-            let bell = Bell::new().unwrap();
-            End::new(TcpLink::new(socket, bell.ringer(PEER)).unwrap(), bell)
-        };
-        let ours = end(TcpStream::connect(listener.local_addr().unwrap()).unwrap());
-        case(ours, end(listener.accept().unwrap().0)).await;
-    });
+    over_tcp(case, async |socket, _, ringer| TcpLink::new(socket.into_std()?, ringer));
 }
 
 pub fn tls(case: impl AsyncFn(End, End)) {
+    over_tcp(case, async |socket, side, ringer| {
+        TcpLink::encrypted(TlsKey::new(&[7; 32])?.start(socket, side).await?, ringer)
+    });
+}
+
+fn over_tcp(
+    case: impl AsyncFn(End, End),
+    open: impl AsyncFn(TcpStream, Side, Ringer) -> io::Result<TcpLink>,
+) {
     in_real_time(async {
-        let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let end = async |socket, side| {
-            let stream = TlsKey::new(&[7; 32]).unwrap().start(socket, side).await.unwrap();
-            let bell = Bell::new().unwrap();
-            End::new(TcpLink::encrypted(stream, bell.ringer(PEER)).unwrap(), bell)
-        };
-        let ours = tokio::net::TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
-        let theirs = listener.accept().await.unwrap().0;
-        let (ours, theirs) = tokio::join!(end(ours, Side::Caller), end(theirs, Side::Listener));
-        case(ours, theirs).await;
+        let ([first, second], (ours, theirs)) = (bells(), connected().await);
+        let (ours, theirs) = tokio::join!(
+            open(ours, Side::Caller, first.ringer(PEER)),
+            open(theirs, Side::Listener, second.ringer(PEER))
+        );
+        case(End::new(ours.unwrap(), first), End::new(theirs.unwrap(), second)).await;
     });
 }
 

@@ -8,11 +8,10 @@ mod rails;
 use std::io::ErrorKind;
 use std::time::Duration;
 
-use fanfold_core::memory::{Buffers, HostBytes, Side};
 use fanfold_transports::{Interest, Link, MOST_LENT_BYTES};
 use tokio::join;
 
-use self::ends::{End, header, payload};
+use self::ends::{End, header, in_heap, payload};
 
 /// How long a bell must stay silent to count as silent.
 const SILENCE: Duration = Duration::from_millis(30);
@@ -269,27 +268,24 @@ async fn an_end_that_has_hung_up_still_reads(a: End, b: End) {
 
 async fn lent_frames_keep_their_place_and_are_counted_when_taken(a: End, b: End) {
     let len = (3 * a.link().max_payload() + 1).min(MOST_LENT_BYTES);
-    let mut memory = HostBytes::zeroed(len, 1).unwrap();
-    memory.as_mut_slice().copy_from_slice(&payload(1, len));
-    let offset = Buffers::input(memory.borrow(0..len)).heap_offset(Side::Input).unwrap();
-    let taken = |link: &mut dyn Link| link.shared_heap().unwrap().taken();
+    let (_memory, offset) = in_heap(&payload(1, len));
+    let taken = || a.link().shared_heap().unwrap().taken();
     // Over RDMA a small frame that was copied counts only with the next credit.
     let copied = u64::from(a.link().peer_heap().is_some());
 
     a.send(0, 100).await;
-    assert!(a.link().shared_heap().unwrap().send_lent(&header(1), offset, len));
+    a.lend(1, offset, len);
     a.send(2, 100).await;
     b.receive(0, 100).await;
     b.peek().await.unwrap();
-    assert_eq!(taken(&mut *a.link()), copied, "a frame is on loan until it is consumed");
-    let wait = a.until(Interest::FramesAndRoom, |link| Ok((taken(link) == 2).then_some(())));
-    join!(wait, b.receive(1, len)).0.unwrap();
+    assert_eq!(taken(), copied, "a frame is on loan until it is consumed");
+    join!(a.until_taken(2), b.receive(1, len));
     b.receive(2, 100).await;
-    assert_eq!(taken(&mut *a.link()), 2 + copied);
+    assert_eq!(taken(), 2 + copied);
 }
 
 async fn a_loan_outside_the_heap_is_an_error(a: End, b: End) {
-    assert!(a.link().shared_heap().unwrap().send_lent(&header(0), 1 << 60, 100));
+    a.lend(0, 1 << 60, 100);
     let problem = b.peek().await.unwrap_err().to_string();
     assert!(problem.contains("outside the shared memory"), "{problem}");
 }

@@ -7,11 +7,11 @@ use std::task::{Context, Wake, Waker};
 use std::thread::{self, ThreadId};
 use std::time::{Duration, Instant};
 
-use fanfold_core::memory::{Buffers, HostBytes, Side, sealed_file};
+use fanfold_core::memory::{HostBytes, sealed_file};
 use fanfold_transports::rdma::{DeviceMemory, Direction, Exposure, Key, Memory, Span};
 
 use crate::cards::{Fault, Wires};
-use crate::ends::{End, payload};
+use crate::ends::{End, in_heap, payload};
 use crate::rails::posted;
 
 const BYTES: usize = 3 << 20;
@@ -25,9 +25,7 @@ struct Buffer {
 
 impl Buffer {
     fn new(seed: usize) -> Self {
-        let mut bytes = HostBytes::zeroed(BYTES, 1).unwrap();
-        bytes.as_mut_slice().copy_from_slice(&payload(seed, BYTES));
-        let start = Buffers::input(bytes.borrow(0..BYTES)).heap_offset(Side::Input).unwrap();
+        let (bytes, start) = in_heap(&payload(seed, BYTES));
         Self { bytes, memory: Memory::of_heap(start).unwrap(), start }
     }
 

@@ -1,12 +1,11 @@
 //! What an RDMA link does with several rails, and when they fail.
 
-use fanfold_core::memory::{Buffers, HostBytes, Side};
 use fanfold_transports::rdma::{RailWatch, Traffic, traffic};
 use fanfold_transports::{Interest, Link};
 use tokio::join;
 
 use crate::cards::{Fault, Wires};
-use crate::ends::{End, header, in_real_time, payload};
+use crate::ends::{End, header, in_heap, in_real_time, payload};
 use crate::{receive_all, send_all};
 
 /// Frames that stay on the first rail between ones that stripe, enough to go round the ring.
@@ -100,17 +99,12 @@ fn large_frames_stripe_and_share_doorbells() {
 #[ignore = "needs Soft-RoCE: tests/rdma/run"]
 fn frames_that_are_lent_together_earn_one_credit() {
     Wires::BOTH.test(async |a, b, _| {
-        let (len, mut memory) = (40_000, HostBytes::zeroed(120_000, 1).unwrap());
-        memory.as_mut_slice().copy_from_slice(&[0, 1, 2].map(|number| payload(number, len)).concat());
-        let start = Buffers::input(memory.borrow(0..len)).heap_offset(Side::Input).unwrap();
-        for number in 0..3 {
-            let offset = start + (number * len) as u64;
-            assert!(a.link().shared_heap().unwrap().send_lent(&header(number), offset, len));
-        }
+        let len = 40_000;
+        let (_memory, start) = in_heap(&[0, 1, 2].map(|number| payload(number, len)).concat());
+        (0..3).for_each(|number| a.lend(number, start + (number * len) as u64, len));
         let credits = || posted("rxe1").work_requests + posted("rxe3").work_requests;
         let (before, sizes) = (credits(), [len; 3]);
-        let are_taken = |link: &mut dyn Link| Ok((link.shared_heap().unwrap().taken() == 3).then_some(()));
-        join!(a.until(Interest::FramesAndRoom, are_taken), receive_all(&b, &sizes)).0.unwrap();
+        join!(a.until_taken(3), receive_all(&b, &sizes));
         assert_eq!(credits() - before, 1);
     });
 }
@@ -152,12 +146,9 @@ fn frames_that_arrived_unacknowledged_are_not_sent_again() {
 fn a_lent_frame_is_copied_to_tcp_when_its_rail_fails() {
     Wires::FIRST.test(async |a, b, _| {
         let (len, _fault) = (100_000, Fault::on(0, "silent"));
-        let mut memory = HostBytes::zeroed(len, 1).unwrap();
-        memory.as_mut_slice().copy_from_slice(&payload(0, len));
-        let offset = Buffers::input(memory.borrow(0..len)).heap_offset(Side::Input).unwrap();
-        assert!(a.link().shared_heap().unwrap().send_lent(&header(0), offset, len));
-        let is_taken = |link: &mut dyn Link| Ok((link.shared_heap().unwrap().taken() == 1).then_some(()));
-        join!(a.until(Interest::FramesAndRoom, is_taken), b.receive(0, len)).0.unwrap();
+        let (_memory, offset) = in_heap(&payload(0, len));
+        a.lend(0, offset, len);
+        join!(a.until_taken(1), b.receive(0, len));
     });
 }
 
