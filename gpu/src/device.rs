@@ -18,7 +18,6 @@ use crate::kernel::{Kernel, waiting_room};
 pub struct Device {
     ordinal: usize,
     name: String,
-    uuid: [u8; 16],
     pci_bus_id: String,
     total_bytes: usize,
     pub(crate) multiprocessors: u32,
@@ -73,7 +72,6 @@ impl Device {
             Ok(Self {
                 ordinal,
                 name: text(|text, room| driver.name(text, room, handle))?,
-                uuid: driver.uuid(handle)?,
                 pci_bus_id: text(|text, room| driver.pci_bus_id(text, room, handle))?.to_lowercase(),
                 total_bytes: returned(|bytes| driver.total_bytes(bytes, handle))?,
                 multiprocessors,
@@ -97,11 +95,6 @@ impl Device {
         &self.name
     }
 
-    /// What tells it from other GPUs, in every process.
-    pub fn uuid(&self) -> [u8; 16] {
-        self.uuid
-    }
-
     /// Its address, as in `/sys/bus/pci/devices`.
     pub fn pci_bus_id(&self) -> &str {
         &self.pci_bus_id
@@ -110,11 +103,6 @@ impl Device {
     /// The size of its memory.
     pub fn total_bytes(&self) -> usize {
         self.total_bytes
-    }
-
-    /// Whose driver runs it.
-    pub fn backend(&self) -> Backend {
-        self.driver.backend()
     }
 
     /// Lets kernels on this GPU use all of `peer`'s memory, present and future, or says why they cannot.
@@ -136,7 +124,7 @@ impl Device {
     }
 
     /// Runs `calls`, to another of the vendor's libraries, with this GPU current on the thread.
-    pub fn with_context<T>(&self, calls: impl FnOnce() -> T) -> Result<T> {
+    pub(crate) fn with_context<T>(&self, calls: impl FnOnce() -> T) -> Result<T> {
         self.attempt("make it current", |_| Ok(calls()))
     }
 

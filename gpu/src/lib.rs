@@ -9,10 +9,10 @@ mod device;
 mod driver;
 mod interop;
 pub mod kernel;
+mod library;
 mod memory;
 mod stream;
 
 pub use device::Device;
-pub use driver::Backend;
 pub use memory::{Access, Exported, FreesPaused, Kind, Memory, Segment, process_id};
 pub use stream::{Event, Priority, Stream};

@@ -62,11 +62,6 @@ Result cuDeviceGetPCIBusId(char* id, int room, int device) {
     return std::snprintf(id, room, "FFFF:%02X:00.0", device), SUCCESS;
 }
 
-Result cuDeviceGetUuid_v2(u8* uuid, int device) {
-    ON_DEVICE;
-    return std::memset(uuid, 1 + device, 16), SUCCESS;
-}
-
 Result cuDeviceTotalMem_v2(size_t* bytes, int device) {
     ON_DEVICE;
     return *bytes = TOTAL_BYTES, SUCCESS;

@@ -4,9 +4,9 @@ use std::ffi::{c_int, c_uint, c_void};
 use std::path::Path;
 use std::sync::OnceLock;
 
-use libloading::Library;
-
-use crate::{Backend, Device};
+use crate::Device;
+use crate::driver::Backend;
+use crate::library::Library;
 
 const ALREADY_OPEN: c_int = 5026;
 /// `CUFILE_PARAM_PROPERTIES_ALLOW_COMPAT_MODE`.
@@ -62,7 +62,7 @@ pub(super) struct Functions {
 
 /// cuFile's functions, or why it cannot go straight between a disk and a GPU.
 pub(super) fn functions(device: &'static Device) -> Result<&'static Functions, String> {
-    if device.backend() != Backend::Cuda {
+    if device.driver.backend() != Backend::Cuda {
         return Err("it serves only NVIDIA's GPUs".into());
     }
     static OPENED: OnceLock<Result<Functions, String>> = OnceLock::new();
@@ -97,34 +97,26 @@ fn without_log(open: impl FnOnce() -> Result<Functions, String> + Send) -> Resul
     })
 }
 
-fn load(name: &str) -> Result<&'static Library, String> {
-    // SAFETY: the initialisers of NVIDIA's libraries have no preconditions.
-    match unsafe { Library::new(name) } {
-        Ok(library) => Ok(Box::leak(Box::new(library))),
-        Err(error) => {
-            Err(format!("{name} did not load ({})", std::error::Error::source(&error).unwrap_or(&error)))
-        }
-    }
-}
-
 fn open() -> Result<Functions, String> {
+    let load = |name| Library::load(name).map_err(|cause| format!("{name} did not load ({cause})"));
+    let lacks = |name| format!("libcufile lacks {name}");
     // cuFile loads the CUDA driver by this name. If it cannot, opening its own spins for ever.
     load("libcuda.so.1")?;
     let library = load("libcufile.so.0")?;
     // SAFETY: each type is that of the function in `cufile.h`, and each pointer is valid.
     unsafe {
         let functions = Functions {
-            register: symbol(library, "cuFileHandleRegister")?,
-            deregister: symbol(library, "cuFileHandleDeregister")?,
-            read: symbol(library, "cuFileRead")?,
-            write: symbol(library, "cuFileWrite")?,
+            register: library.function("cuFileHandleRegister").map_err(lacks)?,
+            deregister: library.function("cuFileHandleDeregister").map_err(lacks)?,
+            read: library.function("cuFileRead").map_err(lacks)?,
+            write: library.function("cuFileWrite").map_err(lacks)?,
         };
-        let open: unsafe extern "C" fn() -> Status = symbol(library, "cuFileDriverOpen")?;
+        let open: unsafe extern "C" fn() -> Status = library.function("cuFileDriverOpen").map_err(lacks)?;
         let get: unsafe extern "C" fn(*mut Properties) -> Status =
-            symbol(library, "cuFileDriverGetProperties")?;
+            library.function("cuFileDriverGetProperties").map_err(lacks)?;
         // Older versions take this only from their configuration file.
         let set: Option<unsafe extern "C" fn(c_int, bool) -> Status> =
-            symbol(library, "cuFileSetParameterBool").ok();
+            library.function("cuFileSetParameterBool").ok();
 
         // In that mode cuFile copies through the host for any file it likes, and does not say which.
         let allow_compatibility = |allowed| set.map(|set| set(ALLOW_COMPATIBILITY, allowed));
@@ -144,13 +136,6 @@ fn open() -> Result<Functions, String> {
             code => Err(format!("its driver did not tell its mode: {}", describe(code))),
         }
     }
-}
-
-/// # Safety
-/// `F` must be the type of the function `name`.
-unsafe fn symbol<F: Copy>(library: &'static Library, name: &str) -> Result<F, String> {
-    // SAFETY: the caller vouches for the type, and the library is never unloaded.
-    unsafe { library.get::<F>(name) }.map(|symbol| *symbol).map_err(|_| format!("libcufile lacks {name}"))
 }
 
 /// cuFile has no function for this.

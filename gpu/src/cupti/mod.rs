@@ -11,7 +11,7 @@ use std::ptr::{null, null_mut};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 
-use libloading::Library;
+use crate::library::Library;
 
 const NAMES: [&str; 3] = ["libcupti.so.13", "libcupti.so.12", "libcupti.so"];
 /// The toolkit keeps it outside the loader's path.
@@ -86,12 +86,10 @@ macro_rules! api {
         }
 
         impl Api {
-            fn of(library: &'static Library) -> Result<Self, String> {
+            fn of(library: Library) -> Result<Self, String> {
                 let lacks = |name| format!("CUPTI lacks {name}: install one for CUDA 11 or later");
-                // SAFETY: each signature is that of CUPTI's headers, and the library stays loaded.
-                unsafe {
-                    Ok(Self { $($field: *library.get(stringify!($name)).map_err(|_| lacks(stringify!($name)))?,)* })
-                }
+                // SAFETY: each signature is that of CUPTI's headers.
+                unsafe { Ok(Self { $($field: library.function(stringify!($name)).map_err(lacks)?,)* }) }
             }
         }
     };
@@ -128,10 +126,9 @@ pub struct Cupti(&'static State);
 impl Cupti {
     /// Starts recording, or says why it cannot. Call it once.
     pub fn start(hooks: Hooks) -> Result<Self, String> {
-        // SAFETY: CUPTI's initialisers have no preconditions.
-        let library = NAMES.iter().chain([&TOOLKIT]).find_map(|&name| unsafe { Library::new(name) }.ok());
+        let library = NAMES.iter().chain([&TOOLKIT]).find_map(|name| Library::load(name).ok());
         let library = library.ok_or("libcupti was not found: add its folder to LD_LIBRARY_PATH")?;
-        let api = Api::of(Box::leak(Box::new(library)))?;
+        let api = Api::of(library)?;
         let launchers = (0..LAUNCHERS).map(|_| AtomicU64::new(0)).collect();
         let state = STATE.get_or_init(|| State { api, hooks, launchers, buffers: AtomicUsize::new(0) });
         let (api, mut subscriber) = (&state.api, null_mut());

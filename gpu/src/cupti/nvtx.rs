@@ -4,11 +4,12 @@
 //! which is handed tables of empty slots, and puts its functions there.
 
 use std::ffi::{CString, c_char, c_int, c_uint, c_void};
+use std::mem::transmute;
 use std::ptr::{from_ref, null, null_mut};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
 
-use libloading::Library;
+use crate::library::Library;
 
 const VERSION: u32 = 3;
 const CALLBACKS_TABLE: u32 = 1;
@@ -65,9 +66,12 @@ unsafe extern "C" fn function_table(
     1
 }
 
+type Start = unsafe extern "C" fn(*const c_char) -> u64;
+type End = unsafe extern "C" fn(u64);
+
 struct Profiler {
-    start: unsafe extern "C" fn(*const c_char) -> u64,
-    end: unsafe extern "C" fn(u64),
+    start: Start,
+    end: End,
 }
 
 static PROFILER: OnceLock<Option<Profiler>> = OnceLock::new();
@@ -78,17 +82,13 @@ pub fn attach() -> bool {
     let inject = || {
         let path = std::env::var_os("NVTX_INJECTION64_PATH").filter(|path| !path.is_empty())?;
         let function = |id: usize| Some(SLOTS[0][id].load(Relaxed)).filter(|function| !function.is_null());
-        // SAFETY: the variable names a library that follows NVTX's protocol, and it stays loaded.
+        let library = Library::load(path).ok()?;
+        // SAFETY: the variable names a library that follows NVTX's protocol.
         unsafe {
-            let library = Box::leak(Box::new(Library::new(path).ok()?));
-            (library.get::<Initialize>("InitializeInjectionNvtx2").ok()?(export_table) != 0).then_some(())?;
-            let functions = [function(RANGE_START_A)?, function(RANGE_END)?];
-            Some(Profiler {
-                start: std::mem::transmute::<*mut c_void, unsafe extern "C" fn(*const c_char) -> u64>(
-                    functions[0],
-                ),
-                end: std::mem::transmute::<*mut c_void, unsafe extern "C" fn(u64)>(functions[1]),
-            })
+            let initialize: Initialize = library.function("InitializeInjectionNvtx2").ok()?;
+            (initialize(export_table) != 0).then_some(())?;
+            let start = transmute::<*mut c_void, Start>(function(RANGE_START_A)?);
+            Some(Profiler { start, end: transmute::<*mut c_void, End>(function(RANGE_END)?) })
         }
     };
     PROFILER.get_or_init(inject).is_some()

@@ -7,11 +7,11 @@ use std::ffi::{CStr, c_char};
 use std::ptr::null_mut;
 
 use cudarc::driver::sys;
-use libloading::Library;
 
 use super::calls::CUDA_SYMBOLS;
 use super::{Backend, Driver, Handle, IpcHandle, Status, returned};
 use crate::kernel;
+use crate::library::Library;
 
 /// CUDA 11.2, the first to answer cudarc's question about memory pools.
 const OLDEST_VERSION: i32 = 11_020;
@@ -33,15 +33,12 @@ pub(super) struct Cuda(Library);
 /// Finds the driver and checks it, before cudarc can panic on a missing library or symbol.
 pub(super) fn load() -> Result<&'static dyn Driver, String> {
     // cudarc prefers the unversioned name, so that is the library to check where both exist.
-    // SAFETY: the driver's initialisers have no preconditions.
-    let library = unsafe { Library::new("libcuda.so").or_else(|_| Library::new("libcuda.so.1")) };
-    let library = library.map_err(|error| {
-        let cause = std::error::Error::source(&error).unwrap_or(&error);
+    let library = Library::load("libcuda.so").or_else(|_| Library::load("libcuda.so.1")).map_err(|cause| {
         format!("no NVIDIA driver was found ({cause}): install one, or give the container access to the GPUs")
     })?;
     let cuda = Box::leak(Box::new(Cuda(library)));
     // SAFETY: the addresses are not used.
-    let is_missing = |name: &&&str| unsafe { cuda.function::<*const ()>(&[name]) }.is_err();
+    let is_missing = |name: &&&str| unsafe { library.function::<*const ()>(name) }.is_err();
     if let Some(symbol) = CUDA_SYMBOLS.iter().chain(OWN_SYMBOLS).find(is_missing) {
         return Err(format!("the NVIDIA driver lacks {symbol}: install one for CUDA 11.2 or later"));
     }
@@ -67,9 +64,8 @@ impl Cuda {
     /// # Safety
     /// `F` must be its type.
     unsafe fn function<F: Copy>(&self, names: &[&str]) -> Result<F, Status> {
-        // SAFETY: the caller vouches for the type, and the library is never unloaded.
-        let found = names.iter().find_map(|&name| unsafe { self.0.get::<F>(name) }.ok());
-        found.map(|symbol| *symbol).ok_or(Status::NOT_SUPPORTED)
+        // SAFETY: the caller vouches for the type.
+        names.iter().find_map(|name| unsafe { self.0.function(name) }.ok()).ok_or(Status::NOT_SUPPORTED)
     }
 
     fn text(&self, function: &str, status: Status) -> Option<String> {
@@ -101,14 +97,6 @@ impl Driver for Cuda {
             }
             _ => format!("CUDA error {}", status.0),
         }
-    }
-
-    fn uuid(&self, device: i32) -> Result<[u8; 16], Status> {
-        type Uuid = unsafe extern "C" fn(*mut [u8; 16], i32) -> i32;
-        // SAFETY: both have this type. Only the first tells the partitions of one GPU apart.
-        let uuid = unsafe { self.function::<Uuid>(&["cuDeviceGetUuid_v2", "cuDeviceGetUuid"]) }?;
-        // SAFETY: the pointer is valid.
-        returned(|bytes| Status(unsafe { uuid(bytes, device) }))
     }
 
     fn context(&self, device: i32) -> Result<Handle, Status> {

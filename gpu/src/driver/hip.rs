@@ -70,11 +70,6 @@ impl Driver for Hip {
         }
     }
 
-    fn uuid(&self, device: i32) -> Result<[u8; 16], Status> {
-        // SAFETY: the pointer is valid.
-        returned(|bytes: *mut [u8; 16]| unsafe { call!(hipDeviceGetUuid(bytes, device)) })
-    }
-
     fn context(&self, device: i32) -> Result<Handle, Status> {
         Ok(device as Handle)
     }

@@ -12,11 +12,9 @@ pub(crate) use self::calls::{Calls, Handle, IpcHandle};
 
 /// A vendor's programming interface.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Backend {
-    /// NVIDIA's.
+pub(crate) enum Backend {
     Cuda,
-    /// AMD's.
+    #[cfg(feature = "hip")]
     Hip,
 }
 
@@ -59,8 +57,6 @@ pub(crate) trait Driver: Calls + Sync {
 
     /// The driver's own words for a failure.
     fn describe(&self, status: Status) -> String;
-
-    fn uuid(&self, device: i32) -> Result<[u8; 16], Status>;
 
     /// The context that every library in the process shares on `device`. It is never released.
     fn context(&self, device: i32) -> Result<Handle, Status>;

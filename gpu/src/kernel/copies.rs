@@ -28,11 +28,6 @@ impl Default for Copies {
 }
 
 impl Copies {
-    /// Whether there is nothing to launch.
-    pub fn is_empty(&self) -> bool {
-        self.count == 0
-    }
-
     /// Whether it must be launched before another is added.
     pub fn is_full(&self) -> bool {
         self.count == MAX_COPIES as u64

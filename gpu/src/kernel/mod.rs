@@ -63,7 +63,7 @@ impl Kernel {
     }
 
     /// Its symbol.
-    pub fn name(self) -> CString {
+    pub(crate) fn name(self) -> CString {
         let name = match self {
             Self::Copy => "copy_ranges".into(),
             Self::Hold => "hold_stream".into(),

@@ -57,7 +57,7 @@ impl Memory {
     }
 
     /// Its size.
-    pub fn len_bytes(&self) -> usize {
+    pub(crate) fn len_bytes(&self) -> usize {
         self.len_bytes
     }
 

@@ -103,7 +103,7 @@ impl Segment {
     }
 
     /// A number that no other segment of this process ever has.
-    pub fn id(&self) -> u64 {
+    pub(super) fn id(&self) -> u64 {
         self.id
     }
 

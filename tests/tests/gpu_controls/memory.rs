@@ -13,14 +13,10 @@ use crate::gpu_checks::{assert_fails, download, upload};
 
 #[test]
 fn a_device_says_what_it_is() {
-    let [first, second] = StandIn::pair().map(|gpu| GpuActor::open(gpu.0).unwrap().device());
-    assert_eq!(first.pci_bus_id(), format!("ffff:{:02x}:00.0", first.ordinal()));
-    assert_eq!((first.name(), first.total_bytes()), (&*format!("Stand-in {}", first.ordinal()), 1 << 30));
-    assert_ne!(first.uuid(), second.uuid());
-    assert_eq!(
-        first.backend().to_string(),
-        if std::env::var_os("STAND_IN_HIP").is_some() { "HIP" } else { "CUDA" }
-    );
+    let device = GpuActor::open(StandIn::pair()[0].0).unwrap().device();
+    assert_eq!(device.pci_bus_id(), format!("ffff:{:02x}:00.0", device.ordinal()));
+    assert_eq!((device.name(), device.total_bytes()), (&*format!("Stand-in {}", device.ordinal()), 1 << 30));
+    assert_eq!(device.cudarc_stream().is_none(), std::env::var_os("STAND_IN_HIP").is_some());
 }
 
 #[test]
