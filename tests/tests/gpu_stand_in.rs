@@ -96,15 +96,14 @@ fn a_late_kernel_cannot_write_to_a_buffer_that_was_taken_back() {
     let [own, peer] = StandIn::pair();
     let storage = DeviceStorage::from_bytes(&GpuActor::open(own.0).unwrap(), &1u32.to_ne_bytes());
     let mut storage = storage.unwrap();
-    let loan = storage.region_mut(0..4).unwrap().lend(true);
+    let (old, loan) = storage.region_mut(0..4).map(|region| (region.address(), region.lend(true))).unwrap();
     let theirs = upload(&GpuActor::open(peer.0).unwrap(), &[1u32]);
     peer.pause();
     let late = sum(1, &[DeviceRegion::claim(loan.token()).unwrap(), theirs]).unwrap();
 
     drop(loan);
-    let old = storage.unmoved(0..4).address();
     storage.region_mut(0..4).unwrap().write(&9u32.to_ne_bytes()).unwrap();
-    assert_ne!(storage.unmoved(0..4).address(), old);
+    assert_ne!(storage.region(0..4).unwrap().address(), old);
     peer.resume();
     block_on(late).unwrap();
     assert_eq!(download::<u32>(&storage.region(0..4).unwrap()), [9]);

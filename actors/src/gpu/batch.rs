@@ -2,14 +2,14 @@
 
 use std::sync::Arc;
 
-use fanfold_core::{DataType, Error, ReduceOp, Result, Width};
+use fanfold_core::{DataType, ReduceOp, Result, Width};
 use fanfold_gpu::Access;
 use fanfold_gpu::kernel::{Copies, Reduction, Source};
 
 use super::completion::Launch;
 use super::queue::{Queue, Traffic};
 use super::region::inside;
-use super::{Completion, DeviceRegion, GpuActor};
+use super::{Completion, DeviceRegion, GpuActor, unsupported};
 
 /// Across PCIe a copy engine is faster than a kernel and leaves the GPU free, but each of its copies is
 /// a call to the driver, which takes as long as moving this much.
@@ -57,7 +57,7 @@ pub struct Reduce<'a> {
 /// own work on its memory. Different batches run in no order.
 ///
 /// After an error, or if it is dropped, the steps already added run on and keep their memory.
-pub struct Batch<'a> {
+pub(crate) struct Batch<'a> {
     gpu: &'a GpuActor,
     queue: &'a Arc<Queue>,
     /// Absent once submitted.
@@ -66,7 +66,7 @@ pub struct Batch<'a> {
 
 impl GpuActor {
     /// A batch that moves about this many bytes. Small ones do not wait for large ones.
-    pub fn batch(&self, bytes: usize) -> Result<Batch<'_>> {
+    pub(crate) fn batch(&self, bytes: usize) -> Result<Batch<'_>> {
         self.batch_of(Traffic::of(bytes))
     }
 
@@ -75,7 +75,8 @@ impl GpuActor {
         Ok(Batch { gpu: self, queue, launch: Some(queue.free_launch()?) })
     }
 
-    /// A batch of one [`Batch::copy`].
+    /// Copies the first region of each pair to the second, in no order. Neighbouring pairs with the same
+    /// source read it once. No target may overlap another region, unless it is its own source.
     pub fn copy(&self, pairs: &[(DeviceRegion, DeviceRegion)]) -> Result<Completion> {
         let traffic = match (Traffic::of(pairs.iter().map(|(from, _)| from.len_bytes()).sum()), pairs) {
             (Traffic::Bulk, [(from, _), ..]) if from.is_on_host() => Traffic::Upload,
@@ -86,7 +87,7 @@ impl GpuActor {
         batch.copy(pairs).map(|()| batch.submit())
     }
 
-    /// A batch of one [`Batch::reduce`].
+    /// Starts a reduction, on memory that this GPU's kernels can reach.
     pub fn reduce(&self, reduce: &Reduce<'_>) -> Result<Completion> {
         let operands = reduce.sources.len() + reduce.targets.len();
         let mut batch = self.batch(reduce.count.saturating_mul(reduce.dtype.size() * operands / 2))?;
@@ -94,14 +95,8 @@ impl GpuActor {
     }
 }
 
-fn unsupported(problem: impl Into<String>) -> Error {
-    Error::Unsupported { problem: problem.into() }
-}
-
 impl Batch<'_> {
-    /// Copies the first region of each pair to the second, in no order. Neighbouring pairs with the same
-    /// source read it once. No target may overlap another region, unless it is its own source.
-    pub fn copy(&mut self, pairs: &[(DeviceRegion, DeviceRegion)]) -> Result<()> {
+    fn copy(&mut self, pairs: &[(DeviceRegion, DeviceRegion)]) -> Result<()> {
         if pairs.iter().any(|(from, to)| from.len_bytes() != to.len_bytes() || !to.is_writable()) {
             return Err(unsupported("a copy on a GPU needs a writable target as long as its source"));
         }
@@ -128,7 +123,6 @@ impl Batch<'_> {
         fused.map_or(Ok(()), |copies| unsafe { stream.launch(&copies) })
     }
 
-    /// Adds a reduction, on memory that this GPU's kernels can reach.
     pub fn reduce(&mut self, reduce: &Reduce<'_>) -> Result<()> {
         let &Reduce { dtype, op, world, count, sources, targets, width } = reduce;
         if !targets.iter().all(DeviceRegion::is_writable) {
@@ -139,7 +133,7 @@ impl Batch<'_> {
         for (region, width, _) in operands.clone() {
             inside(0..count, region.len_bytes() / dtype.size_at(width))?;
             if !region.address_for_kernels(self.gpu)?.is_multiple_of(dtype.size_at(width) as u64) {
-                return Err(unsupported(format!("a region of a GPU is not aligned for {dtype}")));
+                return Err(unsupported(&format!("a region of a GPU is not aligned for {dtype}")));
             }
         }
 

@@ -4,9 +4,8 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use fanfold_core::Result;
-use fanfold_gpu::{Access, Kind, Memory};
+use fanfold_gpu::Kind;
 
-use super::region::{Allocation, Backing};
 use super::{DeviceRegion, GpuActor};
 
 /// Pinned host memory from a pool, to which it returns once no region of it and no work on it is left.
@@ -15,9 +14,7 @@ pub struct PinnedChunk(DeviceRegion);
 impl GpuActor {
     /// Pinned host memory, whose contents are arbitrary. Kernels of any GPU can use it in place.
     pub fn pinned(&self, len_bytes: usize) -> Result<PinnedChunk> {
-        let allocation =
-            Allocation::new(Backing::Pooled(Memory::new(self.device(), Kind::Pinned, len_bytes)?));
-        Ok(PinnedChunk(DeviceRegion::new(self, allocation, 0..len_bytes, Access::Write)))
+        self.allocate(Kind::Pinned, len_bytes).map(PinnedChunk)
     }
 }
 
@@ -33,8 +30,13 @@ impl PinnedChunk {
     }
 
     /// The address of its first byte. It is aligned to its size or to a page, whichever is less.
-    pub fn as_ptr(&self) -> *mut u8 {
+    pub(crate) fn as_ptr(&self) -> *mut u8 {
         self.0.address() as *mut u8
+    }
+
+    /// All of it, for a GPU to read and write.
+    pub(crate) fn whole(&self) -> DeviceRegion {
+        self.0.clone()
     }
 
     /// These of its bytes, for a GPU to read and write.

@@ -15,10 +15,10 @@ mod storage;
 
 use std::sync::{Arc, OnceLock};
 
-use fanfold_core::Result;
+use fanfold_core::{Error, Result};
 use fanfold_gpu::{Device, Priority, Stream};
 
-pub use self::batch::{Batch, Operand, Reduce};
+pub use self::batch::{Operand, Reduce};
 pub use self::completion::Completion;
 pub use self::host::PinnedChunk;
 pub use self::loan::DeviceLoan;
@@ -41,11 +41,6 @@ struct Streams {
 }
 
 impl GpuActor {
-    /// How many GPUs this process can use.
-    pub fn count() -> usize {
-        Device::count()
-    }
-
     /// New streams on the GPU numbered `ordinal`.
     pub fn open(ordinal: usize) -> Result<Self> {
         let (queues, blocking) = Default::default();
@@ -66,6 +61,10 @@ impl GpuActor {
         let stream = started(&self.0.blocking, || Stream::new(self.device(), Priority::Normal))?;
         queue(stream).and_then(|()| stream.synchronize())
     }
+}
+
+pub(crate) fn unsupported(problem: &str) -> Error {
+    Error::Unsupported { problem: problem.into() }
 }
 
 /// If two threads race to start it, one's is dropped.

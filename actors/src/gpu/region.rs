@@ -8,9 +8,9 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use fanfold_core::{Error, Result};
 use fanfold_gpu::{Access, Event, Kind, Memory, Segment};
 
-use super::{Completion, GpuActor};
+use super::{Completion, GpuActor, unsupported};
 
-pub(super) type Keeper = Arc<dyn Any + Send + Sync>;
+type Keeper = Arc<dyn Any + Send + Sync>;
 
 pub(super) enum Backing {
     /// On a GPU, or pinned.
@@ -77,16 +77,24 @@ pub struct DeviceRegion {
 impl GpuActor {
     /// Device memory from the pool, whose contents are arbitrary.
     pub fn scratch(&self, len_bytes: usize) -> Result<DeviceRegion> {
-        let memory = Memory::new(self.device(), Kind::Device, len_bytes)?;
-        Ok(DeviceRegion::new(self, Allocation::new(Backing::Pooled(memory)), 0..len_bytes, Access::Write))
+        self.allocate(Kind::Device, len_bytes)
     }
 
     /// Zeroed device memory in which a running kernel sees what other GPUs store. It blocks meanwhile.
     pub fn workspace(&self, len_bytes: usize) -> Result<DeviceRegion> {
-        let memory = Memory::new(self.device(), Kind::Coherent, len_bytes)?;
-        // SAFETY: it is this long, and lives until `complete` returns.
-        self.complete(|stream| unsafe { stream.fill(memory.address(), 0, len_bytes) })?;
+        self.zeroed(Kind::Coherent, len_bytes)
+    }
+
+    pub(super) fn allocate(&self, kind: Kind, len_bytes: usize) -> Result<DeviceRegion> {
+        let memory = Memory::new(self.device(), kind, len_bytes)?;
         Ok(DeviceRegion::new(self, Allocation::new(Backing::Pooled(memory)), 0..len_bytes, Access::Write))
+    }
+
+    pub(super) fn zeroed(&self, kind: Kind, len_bytes: usize) -> Result<DeviceRegion> {
+        let region = self.allocate(kind, len_bytes)?;
+        // SAFETY: an allocation has at least one byte, and this one lives until `complete` returns.
+        self.complete(|stream| unsafe { stream.fill(region.address(), 0, len_bytes.max(1)) })?;
+        Ok(region)
     }
 }
 
@@ -126,7 +134,7 @@ impl DeviceRegion {
     }
 
     /// Whether it is in the host's memory.
-    pub fn is_on_host(&self) -> bool {
+    pub(super) fn is_on_host(&self) -> bool {
         !matches!(self.allocation.backing, Backing::Imported(_)) && self.memory().is_none()
     }
 
@@ -148,8 +156,7 @@ impl DeviceRegion {
     pub fn address_for_kernels(&self, gpu: &GpuActor) -> Result<u64> {
         match &self.allocation.backing {
             Backing::Imported(segment) if !std::ptr::eq(segment.device(), gpu.device()) => {
-                let problem = "a kernel cannot use memory that was imported for another GPU";
-                Err(Error::Unsupported { problem: problem.into() })
+                Err(unsupported("a kernel cannot use memory that was imported for another GPU"))
             }
             _ => self
                 .memory()

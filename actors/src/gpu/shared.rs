@@ -1,12 +1,12 @@
 //! Regions as other processes on the host see them.
 
 use bytemuck::{Pod, Zeroable};
-use fanfold_core::{Error, Result};
+use fanfold_core::Result;
 use fanfold_gpu::{Exported, Segment};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
 use super::region::{Allocation, Backing, access, inside};
-use super::{DeviceRegion, GpuActor};
+use super::{DeviceRegion, GpuActor, unsupported};
 
 /// What another process on the host [opens](GpuActor::import) a region by.
 ///
@@ -24,7 +24,7 @@ impl DeviceRegion {
     /// Lets other processes map this device memory. Only an allocation's first export asks the driver.
     pub fn share(&self) -> Result<SharedRegion> {
         let problem = "only a process's own device memory can be shared";
-        let segment = self.memory().ok_or_else(|| Error::Unsupported { problem: problem.into() })?.segment();
+        let segment = self.memory().ok_or_else(|| unsupported(problem))?.segment();
         let start = self.address() - segment.address();
         let (end, is_writable) = (start + self.len_bytes() as u64, self.is_writable().into());
         Ok(SharedRegion { segment: segment.export()?, start, end, is_writable })
@@ -41,24 +41,9 @@ impl GpuActor {
     }
 }
 
-impl SharedRegion {
-    /// Its size on a link.
-    pub const BYTES: usize = size_of::<Self>();
-
-    /// Its form on a link.
-    pub fn to_bytes(&self) -> [u8; Self::BYTES] {
-        bytemuck::cast(*self)
-    }
-
-    /// The inverse of [`Self::to_bytes`].
-    pub fn from_bytes(bytes: &[u8; Self::BYTES]) -> Self {
-        bytemuck::cast(*bytes)
-    }
-}
-
 impl Serialize for SharedRegion {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        self.to_bytes()[..].serialize(serializer)
+        bytemuck::bytes_of(self).serialize(serializer)
     }
 }
 

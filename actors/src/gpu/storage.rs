@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use fanfold_core::Result;
-use fanfold_gpu::Access;
+use fanfold_gpu::{Access, Kind};
 use parking_lot::Mutex;
 
 use super::region::{Allocation, inside};
@@ -18,23 +18,19 @@ pub struct DeviceStorage {
 }
 
 impl DeviceStorage {
-    /// Allocates `len_bytes` whose contents are arbitrary, without waiting for the GPU.
-    pub fn unwritten(gpu: &GpuActor, len_bytes: usize) -> Result<Self> {
-        Ok(Self { gpu: gpu.clone(), len_bytes, allocation: Mutex::new(gpu.scratch(len_bytes)?.allocation) })
+    fn new(whole: DeviceRegion) -> Self {
+        Self { len_bytes: whole.len_bytes(), gpu: whole.gpu, allocation: Mutex::new(whole.allocation) }
     }
 
     /// Allocates `len_bytes` of zeros.
     pub fn zeroed(gpu: &GpuActor, len_bytes: usize) -> Result<Self> {
-        let storage = Self::unwritten(gpu, len_bytes)?;
-        // SAFETY: the allocation has at least one byte, and lives until `complete` returns.
-        gpu.complete(|stream| unsafe { stream.fill(storage.unmoved(0..0).address(), 0, len_bytes.max(1)) })?;
-        Ok(storage)
+        gpu.zeroed(Kind::Device, len_bytes).map(Self::new)
     }
 
     /// Allocates a copy of `bytes`.
     pub fn from_bytes(gpu: &GpuActor, bytes: &[u8]) -> Result<Self> {
-        let mut storage = Self::unwritten(gpu, bytes.len())?;
-        storage.region_mut(0..bytes.len())?.write(bytes).map(|()| storage)
+        let whole = gpu.scratch(bytes.len())?;
+        whole.write(bytes).map(|()| Self::new(whole))
     }
 
     /// The actor that allocated it.
@@ -53,11 +49,6 @@ impl DeviceStorage {
             memory.forget_finished();
         }
         self.touch(bytes, Access::Write)
-    }
-
-    /// These `bytes` where they are now, even if a borrower may be at work on them.
-    pub fn unmoved(&self, bytes: Range<usize>) -> DeviceRegion {
-        DeviceRegion::new(&self.gpu, self.allocation.lock().clone(), bytes, Access::Read)
     }
 
     fn touch(&self, bytes: Range<usize>, access: Access) -> Result<DeviceRegion> {

@@ -21,7 +21,7 @@ impl Gpu {
     /// How many GPUs this process can use. Without a working driver that is none, and
     /// [`open`](Self::open) says why.
     pub fn count() -> usize {
-        GpuActor::count()
+        fanfold_gpu::Device::count()
     }
 
     /// Opens the GPU numbered `ordinal`, counting from 0 among those that the driver shows.
@@ -59,8 +59,8 @@ impl Gpu {
 ///
 /// Making one and copying to or from it block until the GPU has done so. It has cudarc's
 /// [`DevicePtr`](cudarc::driver::DevicePtr) and [`DevicePtrMut`](cudarc::driver::DevicePtrMut), and calls
-/// and copies wait for the work that is queued through those. If a call on it was dropped or leaked, it moves to a fresh
-/// allocation when next touched, out of the way of any kernel that is still running.
+/// and copies wait for the work that is queued through those. If a call on it was dropped or leaked, it
+/// moves to a fresh allocation when next touched, out of the way of any kernel that is still running.
 ///
 /// ```no_run
 /// use fanfold::{DeviceBuffer, Gpu};

@@ -3,9 +3,9 @@
 use std::sync::LazyLock;
 
 use bytemuck::{Pod, Zeroable};
-use fanfold_core::{Error, Result};
+use fanfold_core::Result;
 
-use crate::gpu::{DeviceLoan, DeviceRegion, GpuActor, SharedRegion};
+use crate::gpu::{DeviceLoan, DeviceRegion, GpuActor, SharedRegion, unsupported};
 use crate::nic::{Kind, Port, Seat};
 
 /// Tells this process from every other.
@@ -89,14 +89,13 @@ pub fn receive(port: &mut Port, seat: Seat) -> Option<Note> {
 impl Whereabouts {
     /// The region, for work on `gpu`, or the reason why that cannot reach it.
     pub fn open(&self, gpu: &GpuActor) -> Result<DeviceRegion> {
-        let refused = |problem: &str| Error::Unsupported { problem: problem.into() };
         if self.process == *PROCESS {
             let region =
-                DeviceRegion::claim(self.token).ok_or_else(|| refused("a peer took its memory back"))?;
+                DeviceRegion::claim(self.token).ok_or_else(|| unsupported("a peer took its memory back"))?;
             return gpu.device().reach(region.gpu().device()).map(|()| region);
         }
         match self.is_shared {
-            0 => Err(refused("a peer's driver cannot share memory between processes")),
+            0 => Err(unsupported("a peer's driver cannot share memory between processes")),
             _ => gpu.import(&self.shared),
         }
     }
