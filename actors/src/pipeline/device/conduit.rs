@@ -5,115 +5,13 @@
 
 use std::collections::VecDeque;
 
-use fanfold_core::{Error, Result, View};
+use fanfold_core::{Error, Result};
 
 use super::launches::{Launches, Mark};
 use super::note::{self, Lent, Note, Topic, Whereabouts};
-use crate::gpu::{DeviceRegion, GpuActor, PinnedChunk};
+use super::staged::{Staged, take_signal};
+use crate::gpu::{DeviceRegion, GpuActor};
 use crate::nic::{Payload, Port, Seat};
-use crate::pipeline::stepper::QUOTA_BYTES;
-
-/// The first `len` bytes of a pinned chunk.
-pub struct Pinned {
-    chunk: PinnedChunk,
-    len: usize,
-}
-
-impl Pinned {
-    pub fn new(gpu: &GpuActor, len: usize) -> Result<Self> {
-        Ok(Self { chunk: gpu.pinned(len)?, len })
-    }
-
-    pub fn region(&self) -> Result<DeviceRegion> {
-        self.chunk.region(0..self.len)
-    }
-
-    /// The bytes, to fill before the GPU has been given them.
-    pub fn bytes_mut(&mut self) -> &mut [u8] {
-        &mut self.chunk.bytes_mut().expect("a chunk is filled before it has a region")[..self.len]
-    }
-
-    /// # Safety
-    /// No work that writes to it may be running.
-    pub unsafe fn view(&self) -> View<'_> {
-        // SAFETY: the chunk holds `len` bytes for as long as it is borrowed, and the caller rules out writes.
-        unsafe { View::from_raw(self.chunk.as_ptr(), self.len) }
-    }
-}
-
-#[derive(Default)]
-pub struct Staged {
-    /// Each block with the work that fills it. One without a chunk is a signal.
-    outgoing: VecDeque<(Option<Pinned>, Mark)>,
-    /// The bytes of the first that have been sent.
-    sent: usize,
-    /// The next incoming block, and how many of its bytes have arrived.
-    incoming: Option<(Pinned, usize)>,
-}
-
-impl Staged {
-    pub fn queued(&self) -> usize {
-        self.outgoing.len()
-    }
-
-    /// Queues a block that the work up to `filled` writes, and no later work.
-    pub fn push(&mut self, block: Option<Pinned>, filled: Mark) {
-        self.outgoing.push_back((block, filled));
-    }
-
-    /// Sends what is ready, and returns how many bytes.
-    pub fn pump(&mut self, port: &mut Port, seat: Seat, launches: &Launches) -> usize {
-        let mut moved = 0;
-        while let Some((block, filled)) = self.outgoing.front()
-            && launches.has_passed(*filled)
-            && moved < QUOTA_BYTES
-        {
-            // SAFETY: the work that fills it has ended.
-            let bytes = block.as_ref().map_or(Payload::signal().bytes, |block| unsafe { block.view() });
-            let more = port.send(seat, Payload { bytes: bytes.skip(self.sent), heap_offset: None });
-            if more == 0 {
-                break;
-            }
-            (self.sent, moved) = (self.sent + more, moved + more);
-            if self.sent == bytes.len() {
-                self.outgoing.pop_front();
-                self.sent = 0;
-            }
-        }
-        moved
-    }
-
-    /// Reads on in the next block, of `len` bytes, and returns it once it is whole.
-    pub fn fill(
-        &mut self,
-        (port, seat): (&mut Port, Seat),
-        gpu: &GpuActor,
-        len: usize,
-        moved: &mut usize,
-    ) -> Result<Option<DeviceRegion>> {
-        let (block, arrived) = match &mut self.incoming {
-            Some(incoming) => incoming,
-            none => none.insert((Pinned::new(gpu, len)?, 0)),
-        };
-        while *arrived < len {
-            match port.read_into(seat, (&mut block.bytes_mut()[*arrived..]).into(), 0) {
-                0 => return Ok(None),
-                more => (*arrived, *moved) = (*arrived + more, *moved + more),
-            }
-        }
-        block.region().map(Some)
-    }
-
-    /// Gives up the block that [`Self::fill`] has been reading, with how many bytes of it have arrived.
-    pub fn take(&mut self) -> Option<(Pinned, usize)> {
-        self.incoming.take()
-    }
-}
-
-/// Takes the byte that stands for a stage without data.
-pub fn take_signal(port: &mut Port, seat: Seat) -> bool {
-    port.read_into(seat, (&mut [0u8][..]).into(), 0) == 1
-}
 
 #[derive(Default)]
 pub struct Mapped {
@@ -135,6 +33,11 @@ impl Mapped {
     pub fn new(port: &mut Port, seat: Seat, is_abroad: bool) -> Self {
         port.expect(seat, 1, 1, 1);
         Self { is_abroad, ..Self::default() }
+    }
+
+    /// Queues a block that the work up to `filled` writes.
+    pub fn lend(&mut self, block: DeviceRegion, filled: Mark) {
+        self.outgoing.push_back((Some(block), filled));
     }
 
     fn pump(&mut self, port: &mut Port, seat: Seat, launches: &Launches) -> usize {
@@ -186,13 +89,6 @@ impl Conduit {
         match self {
             Self::Staged(staged) => staged.queued(),
             Self::Mapped(mapped) => mapped.outgoing.len() + mapped.lent.len(),
-        }
-    }
-
-    /// Queues a block for a mapped peer, once the work up to `filled` has written it.
-    pub fn lend(&mut self, block: DeviceRegion, filled: Mark) {
-        if let Self::Mapped(mapped) = self {
-            mapped.outgoing.push_back((Some(block), filled));
         }
     }
 

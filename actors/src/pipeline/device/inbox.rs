@@ -5,12 +5,12 @@ use std::task::Context;
 
 use fanfold_core::{Result, View};
 
-use super::conduit::{Pinned, Staged, take_signal};
 use super::launches::{Footprint, Launches, Mark};
 use super::note::{self, Lent, PROCESS, Topic};
 use super::outbox::{Answer, CHUNK_BYTES};
 use super::paths::log_unreachable;
-use crate::gpu::DeviceRegion;
+use super::staged::{Staged, take_signal};
+use crate::gpu::{DeviceRegion, PinnedChunk};
 use crate::nic::{Kind, Port, Seat};
 use crate::pipeline::node::Node;
 use crate::pipeline::receive::is_whole_again;
@@ -27,7 +27,7 @@ pub struct Inbox {
     staged: Staged,
     /// The bytes that are in the region, and the chunks that are on their way to follow them.
     landed: usize,
-    uploading: VecDeque<(Pinned, Mark)>,
+    uploading: VecDeque<(PinnedChunk, Mark)>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -185,9 +185,8 @@ impl Inbox {
         let chunks =
             self.uploading.drain(..).map(|(chunk, _)| (chunk, CHUNK_BYTES)).chain(self.staged.take());
         for (chunk, arrived) in chunks {
-            // SAFETY: the GPU only ever reads these chunks.
-            let bytes = unsafe { chunk.view() };
-            bytes.part(0, arrived.min(bytes.len())).append_to(&mut consumed);
+            // SAFETY: the chunk is this long, and the GPU only ever reads it.
+            unsafe { View::from_raw(chunk.as_ptr(), arrived.min(chunk.len())) }.append_to(&mut consumed);
         }
         port.unread(seat, consumed[..].into());
     }

@@ -15,6 +15,7 @@ mod note;
 mod outbox;
 mod paths;
 mod shared;
+mod staged;
 mod stepper;
 
 use std::task::Context;

@@ -8,10 +8,10 @@ use std::task::Context;
 
 use fanfold_core::{Error, Result};
 
-use super::conduit::{Pinned, Staged};
 use super::launches::{Footprint, Launches, Mark};
 use super::note::{self, Lent, Note, PROCESS, Topic};
 use super::paths::is_near;
+use super::staged::Staged;
 use crate::gpu::DeviceRegion;
 use crate::nic::Seat;
 use crate::observe::Subject;
@@ -110,8 +110,8 @@ impl<'a> Outbox<'a> {
 
         while self.queued < len && self.staged.queued() < CHUNKS_IN_FLIGHT {
             let (gpu, end) = (self.region.gpu(), len.min(self.queued + CHUNK_BYTES));
-            let chunk = Pinned::new(gpu, end - self.queued)?;
-            let download = gpu.copy(&[(self.region.part(self.queued..end)?, chunk.region()?)])?;
+            let chunk = gpu.pinned(end - self.queued)?;
+            let download = gpu.copy(&[(self.region.part(self.queued..end)?, chunk.whole())])?;
             self.staged.push(Some(chunk), self.launches.push(download, Footprint::default()));
             (self.queued, moved) = (end, moved + 1);
         }

@@ -6,14 +6,15 @@
 use arrayvec::ArrayVec;
 use fanfold_core::memory::Side;
 use fanfold_core::plan::{MAX_OPERANDS, Place, Span};
-use fanfold_core::{ReduceOp, Result, ViewMut, Width};
+use fanfold_core::{ReduceOp, Result, View, ViewMut, Width};
 use smallvec::{SmallVec, smallvec};
 
 use super::buffers::DeviceBuffers;
-use super::conduit::{Conduit, Mapped, Pinned, Staged};
+use super::conduit::{Conduit, Mapped};
 use super::launches::{Footprint, Launches, Mark};
 use super::paths::{Path, Paths, Worst};
-use crate::gpu::{self, DeviceRegion, Reduce};
+use super::staged::{Staged, idle_bytes};
+use crate::gpu::{self, DeviceRegion, PinnedChunk, Reduce};
 use crate::pipeline::call::Job;
 use crate::pipeline::cursor::{Cursor, Places, STEPS_IN_FLIGHT};
 use crate::pipeline::layout::Layout;
@@ -46,7 +47,7 @@ struct Stages<'a> {
     /// How many of the stage's operands have signalled.
     signalled: usize,
     /// The stage's result, if that is on its way to an output on the host.
-    landing: Option<(Pinned, Mark)>,
+    landing: Option<(PinnedChunk, Mark)>,
 }
 
 /// What a stage works with during one poll.
@@ -196,14 +197,14 @@ impl Stages<'_> {
                 staged.push(Some(gather(&self.places, tools, span, chunk)?), Mark::default());
             }
             (Some(pieces), Conduit::Staged(staged)) => {
-                let block = Pinned::new(&gpu, bytes)?;
-                let filled = pack(tools.launches, pieces, block.region()?)?;
+                let block = gpu.pinned(bytes)?;
+                let filled = pack(tools.launches, pieces, block.whole())?;
                 staged.push(Some(block), filled);
             }
-            (Some(pieces), mapped) if is_stable && pieces.len() == 1 => {
+            (Some(pieces), Conduit::Mapped(mapped)) if is_stable && pieces.len() == 1 => {
                 mapped.lend(pieces[0].clone(), Mark::default())
             }
-            (Some(pieces), mapped) => {
+            (Some(pieces), Conduit::Mapped(mapped)) => {
                 let block = gpu.scratch(bytes)?;
                 mapped.lend(block.clone(), pack(tools.launches, pieces, block)?);
             }
@@ -256,14 +257,13 @@ impl Stages<'_> {
                 (source, Operand::Incoming { width, .. }) => (source.unwrap_or_default(), width),
                 (Some(pieces), Operand::Local(span)) => (pieces, program.width(span)),
                 (None, Operand::Local(span)) => {
-                    (smallvec![gather(&self.places, tools, span, chunk)?.region()?], Width::Element)
+                    (smallvec![gather(&self.places, tools, span, chunk)?.whole()], Width::Element)
                 }
             });
         }
         let (target, landing) = match target {
             Some(pieces) => (pieces, None),
-            None => Pinned::new(&tools.buffers.gpu, bytes)
-                .and_then(|block| Ok((smallvec![block.region()?], Some(block))))?,
+            None => tools.buffers.gpu.pinned(bytes).map(|block| (smallvec![block.whole()], Some(block)))?,
         };
         let completion = match op {
             Op::Reduce { .. } | Op::Scale { .. } => self.reduce(tools, op, &found, (&target, width))?,
@@ -307,11 +307,10 @@ impl Stages<'_> {
 
     /// Copies the stage's result to the output on the host, once it is there.
     fn land(&mut self, tools: &mut Tools<'_, '_, '_>, span: Span, chunk: usize) -> bool {
-        let Some((block, _)) = self.landing.take_if(|(_, mark)| tools.launches.has_passed(*mark)) else {
+        let Some((mut block, _)) = self.landing.take_if(|(_, mark)| tools.launches.has_passed(*mark)) else {
             return false;
         };
-        // SAFETY: the work that fills it has ended.
-        let (mut rest, (_, output)) = (unsafe { block.view() }, tools.buffers.host.views());
+        let (mut rest, (_, output)) = (View::from(&*idle_bytes(&mut block)), tools.buffers.host.views());
         *tools.moved += rest.len();
         for (offset, len) in self.places.pieces(span, chunk) {
             output.part(offset, len).write(rest.part(0, len));
@@ -340,11 +339,11 @@ impl Stages<'_> {
 }
 
 /// Copies a span that is on the host into a pinned chunk.
-fn gather(places: &Places<'_>, tools: &mut Tools<'_, '_, '_>, span: Span, chunk: usize) -> Result<Pinned> {
-    let mut block = Pinned::new(&tools.buffers.gpu, places.bytes(span, chunk))?;
+fn gather(places: &Places<'_>, tools: &mut Tools<'_, '_, '_>, span: Span, chunk: usize) -> Result<PinnedChunk> {
+    let mut block = tools.buffers.gpu.pinned(places.bytes(span, chunk))?;
     let (input, output) = tools.buffers.host.views();
     let (source, mut rest) =
-        (if span.place == Place::Input { input } else { *output }, ViewMut::from(block.bytes_mut()));
+        (if span.place == Place::Input { input } else { *output }, ViewMut::from(idle_bytes(&mut block)));
     *tools.moved += rest.len();
     for (offset, len) in places.pieces(span, chunk) {
         rest.write(source.part(offset, len));
