@@ -7,12 +7,13 @@ use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 use std::sync::Arc;
 use std::task::{Context, Wake, Waker};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use fanfold::{DeviceBuffer, Gpu};
 use fanfold_actors::gpu::{Completion, DeviceRegion, DeviceStorage, GpuActor, Operand, Reduce};
 use fanfold_core::{DataType, ReduceOp, Result, Width};
 use fanfold_tests::driver::{self, StandIn};
+use fanfold_tests::polling::until;
 use futures::FutureExt;
 use futures::executor::block_on;
 use gpu_checks::{assert_fails, download, reduce, upload};
@@ -31,15 +32,6 @@ fn sum(rank: usize, regions: &[DeviceRegion]) -> Result<Completion> {
     reduce(DataType::U32, ReduceOp::Sum, rank, 0..1, regions, regions)
 }
 
-#[track_caller]
-fn eventually(mut condition: impl FnMut() -> bool) {
-    let deadline = Instant::now() + Duration::from_secs(30);
-    while !condition() {
-        assert!(Instant::now() < deadline, "it never happened");
-        std::thread::yield_now();
-    }
-}
-
 #[test]
 fn a_sleeping_completion_is_woken_without_polling() {
     let [gpu, _] = StandIn::pair();
@@ -50,11 +42,11 @@ fn a_sleeping_completion_is_woken_without_polling() {
     assert_eq!(gpu.queries(), 1);
 
     let waiter = std::thread::spawn(|| block_on(completion));
-    eventually(|| gpu.queries() == 2);
+    until(|| gpu.queries() == 2);
     std::thread::sleep(Duration::from_millis(50));
     assert!(gpu.queries() == 2 && !waiter.is_finished());
     gpu.resume();
-    eventually(|| waiter.is_finished());
+    until(|| waiter.is_finished());
     waiter.join().unwrap().unwrap();
     assert_eq!(download::<u32>(&regions[1]), [2]);
     assert_eq!(gpu.contexts_on_this_thread(), 0);
@@ -69,9 +61,9 @@ fn more_sleepers_than_the_mailbox_holds_are_all_woken() {
     let add = |_| reduce(DataType::U32, ReduceOp::Sum, 0, 0..1, &inputs, &outputs).unwrap();
     let all = futures::future::try_join_all((0..600).map(add));
     let waiter = std::thread::spawn(|| block_on(all));
-    eventually(|| gpu.queries() >= 600);
+    until(|| gpu.queries() >= 600);
     gpu.resume();
-    eventually(|| waiter.is_finished());
+    until(|| waiter.is_finished());
     waiter.join().unwrap().unwrap();
     assert_eq!(download::<u32>(&total), [601]);
 }
@@ -85,10 +77,10 @@ fn memory_outlives_a_dropped_completion_and_its_actor() {
     assert_eq!(gpus[0].allocations(), 1);
 
     gpus[0].resume();
-    eventually(|| gpus[0].allocations() == 0);
+    until(|| gpus[0].allocations() == 0);
     assert_eq!(download::<u32>(&peer), [2]);
     drop(peer);
-    eventually(|| gpus[1].allocations() == 0);
+    until(|| gpus[1].allocations() == 0);
 }
 
 #[test]
@@ -160,7 +152,7 @@ fn a_panic_in_the_actor_fails_its_calls() {
     let mut first = sum(0, &regions).unwrap();
     assert!(first.poll_unpin(&mut Context::from_waker(&Waker::from(Arc::new(Panics)))).is_pending());
     gpu.resume();
-    eventually(|| sum(0, &regions).and_then(block_on).is_err());
+    until(|| sum(0, &regions).and_then(block_on).is_err());
     assert_fails(sum(0, &regions), "actor failed (a faulty waker)");
     block_on(sum(1, &regions).unwrap()).unwrap();
 }
@@ -205,7 +197,7 @@ fn a_steady_call_allocates_nothing() {
             let sum = Reduce { dtype, op, world: 2, count: 1, sources, targets, width };
             let mut completion = regions[0].gpu().reduce(&sum).unwrap();
             if !sleeps {
-                eventually(|| completion.is_done().is_some());
+                until(|| completion.is_done().is_some());
             }
             block_on(completion).unwrap();
             loans.into_iter().for_each(|loan| loan.settle());

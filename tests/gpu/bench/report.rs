@@ -11,6 +11,10 @@ const UNREAL: &str = "untimed";
 
 /// A size and a type.
 type Point = (usize, String);
+/// The verdict, and the reason why there is no figure.
+type Unusable = (&'static str, String);
+/// Whether a target is met, and the figure.
+type Figure = Result<(bool, String), Unusable>;
 
 pub struct Rows<'a> {
     /// The microseconds of each series and number of ranks.
@@ -51,8 +55,8 @@ impl<'a> Rows<'a> {
         rows
     }
 
-    /// All the times of a series, or the verdict and the reason if it has none to use.
-    fn series(&self, name: &'a str, ranks: usize) -> Result<BTreeMap<&Point, f64>, (&'static str, String)> {
+    /// All the times of a series.
+    fn series(&self, name: &'a str, ranks: usize) -> Result<BTreeMap<&Point, f64>, Unusable> {
         if let Some(problem) = self.problems.get(&(name, ranks)) {
             let is_absent = problem.contains("NCCL does not load") || problem.contains("older than 2.30");
             return Err((if is_absent { "not run" } else { "FAILED" }, format!("{name}: {problem}")));
@@ -132,14 +136,11 @@ impl<'a> Rows<'a> {
     }
 }
 
-/// Whether a target is met and the figure, or the verdict and the reason why there is no figure.
-type Figure = Result<(bool, String), (&'static str, String)>;
-
 /// Both series, or a failure of either before any other reason.
 fn worst_of<T>(
-    first: Result<T, (&'static str, String)>,
-    second: Result<T, (&'static str, String)>,
-) -> Result<(T, T), (&'static str, String)> {
+    first: Result<T, Unusable>,
+    second: Result<T, Unusable>,
+) -> Result<(T, T), Unusable> {
     match (first, second) {
         (Err(first), Err(second)) if first.0 == "untimed" || second.0 == "FAILED" => Err(second),
         (first, second) => Ok((first?, second?)),

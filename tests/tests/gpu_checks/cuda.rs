@@ -7,11 +7,11 @@ use cudarc::driver::sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL;
 use cudarc::driver::{CudaContext, CudaGraph, CudaSlice, CudaStream};
 use fanfold::{DeviceBuffer, Gpu, ReduceOp, StreamCommunicator};
 use fanfold_tests::ranks::{run, together, world};
-use fanfold_tests::rerun::in_processes;
+use fanfold_tests::rerun::{as_rank, assert_passed, in_processes, run_ranks};
 use fanfold_tests::values::{assert_same, numbers, sum_of_numbers};
 
 use super::assert_fails;
-use super::streams::{ROUTES, Route, two_gpus};
+use super::streams::{ROUTES, Route, placed, two_gpus};
 
 /// A stream that is ready for graphs, whose slices record no events.
 pub fn untracked(ordinal: usize) -> Arc<CudaStream> {
@@ -22,9 +22,8 @@ pub fn untracked(ordinal: usize) -> Arc<CudaStream> {
 }
 
 fn pair(route: Route, stream: fn(usize) -> Arc<CudaStream>) -> Vec<(StreamCommunicator, Arc<CudaStream>)> {
-    let (gpus, comms) = (two_gpus(), world(2, if route == Route::Network { "tcp" } else { "shm" }));
-    together(&comms, async |comm| {
-        let stream = stream(gpus[if route == Route::OneGpu { 0 } else { comm.rank() }]);
+    placed(2, route, async |comm, gpu| {
+        let stream = stream(gpu);
         (comm.on_stream(&stream).await.unwrap(), stream)
     })
 }
@@ -46,12 +45,8 @@ fn capture(stream: &Arc<CudaStream>, enqueue: impl FnOnce()) -> CudaGraph {
 
 /// Runs `check` in a process of its own, since such a capture restricts the other tests' threads too.
 fn alone(check: impl FnOnce() + Send) {
-    fanfold_tests::rerun::as_rank(async |_| std::thread::scope(|scope| scope.spawn(check).join()).unwrap());
-    fanfold_tests::rerun::assert_passed(&fanfold_tests::rerun::run_ranks(
-        1,
-        "shm",
-        tempfile::tempdir().unwrap().path(),
-    ));
+    as_rank(async |_| std::thread::scope(|scope| scope.spawn(check).join()).unwrap());
+    assert_passed(&run_ranks(1, "shm", tempfile::tempdir().unwrap().path()));
 }
 
 pub fn cudarc_slices_and_views_are_reduced() {

@@ -3,6 +3,7 @@
 pub mod arithmetic;
 pub mod buffers;
 pub mod cuda;
+pub mod model;
 pub mod streams;
 
 use std::ops::Range;

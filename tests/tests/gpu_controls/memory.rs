@@ -6,6 +6,7 @@ use fanfold::{DeviceBuffer, Error, Gpu};
 use fanfold_actors::gpu::GpuActor;
 use fanfold_gpu::FreesPaused;
 use fanfold_tests::driver::{self, StandIn};
+use fanfold_tests::polling::until;
 use fanfold_tests::rerun::{as_rank, assert_passed, run_ranks};
 use futures::executor::block_on;
 
@@ -77,7 +78,7 @@ fn a_mapping_of_freed_memory_makes_way_for_the_next() {
             }
             comm.barrier().await.unwrap();
             if value == 1 && own.map(drop).is_some() {
-                crate::eventually(|| {
+                until(|| {
                     gpu.device().release_idle_memory();
                     StandIn(0).allocations() == 0
                 });

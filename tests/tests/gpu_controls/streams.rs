@@ -6,16 +6,15 @@ use fanfold::{Error, ReduceOp};
 use fanfold_gpu::Device;
 use fanfold_gpu::kernel::WaitingBlocks;
 use fanfold_tests::driver::{self, StandIn};
+use fanfold_tests::polling::until;
 use fanfold_tests::ranks::{TRANSPORTS, run, together, world};
 use fanfold_tests::rerun::{as_rank, assert_passed, run_ranks};
 use fanfold_tests::values::{assert_same, numbers, sum_of_numbers};
 use rustix::process::{Signal, getpid, kill_process};
 
-use crate::eventually;
 use crate::gpu_checks::assert_fails;
-use crate::gpu_checks::streams::{
-    Case, Form, Rank, Route, all_numbers, assert_spoiled, check, join, ranks, start_sums,
-};
+use crate::gpu_checks::model::{Case, Form, check};
+use crate::gpu_checks::streams::{Rank, Route, all_numbers, assert_spoiled, join, ranks, start_sums};
 
 fn gpu_of(rank: &Rank) -> StandIn {
     StandIn(rank.gpu.ordinal())
@@ -78,7 +77,7 @@ fn as_many_teams_as_fit_run_in_any_order_and_give_their_room_back() {
     buffers.iter().for_each(|x| assert_same(&x.to_vec().unwrap(), &sum_of_numbers(0..2, x.len())));
 
     drop((teams, buffers));
-    eventually(|| {
+    until(|| {
         device.release_idle_memory();
         WaitingBlocks::available(device) == room && gpu.allocations() == 0
     });
