@@ -33,9 +33,12 @@ pub(super) struct Cuda(Library);
 /// Finds the driver and checks it, before cudarc can panic on a missing library or symbol.
 pub(super) fn load() -> Result<&'static dyn Driver, String> {
     // cudarc prefers the unversioned name, so that is the library to check where both exist.
-    let library = Library::load("libcuda.so").or_else(|_| Library::load("libcuda.so.1")).map_err(|cause| {
-        format!("no NVIDIA driver was found ({cause}): install one, or give the container access to the GPUs")
-    })?;
+    let library =
+        Library::load("libcuda.so").or_else(|_| Library::load("libcuda.so.1")).map_err(|cause| {
+            format!(
+                "no NVIDIA driver was found ({cause}): install one, or give the container access to the GPUs"
+            )
+        })?;
     let cuda = Box::leak(Box::new(Cuda(library)));
     // SAFETY: the addresses are not used.
     let is_missing = |name: &&&str| unsafe { library.function::<*const ()>(name) }.is_err();

@@ -137,10 +137,7 @@ impl<'a> Rows<'a> {
 }
 
 /// Both series, or a failure of either before any other reason.
-fn worst_of<T>(
-    first: Result<T, Unusable>,
-    second: Result<T, Unusable>,
-) -> Result<(T, T), Unusable> {
+fn worst_of<T>(first: Result<T, Unusable>, second: Result<T, Unusable>) -> Result<(T, T), Unusable> {
     match (first, second) {
         (Err(first), Err(second)) if first.0 == "untimed" || second.0 == "FAILED" => Err(second),
         (first, second) => Ok((first?, second?)),

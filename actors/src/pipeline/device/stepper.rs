@@ -339,7 +339,12 @@ impl Stages<'_> {
 }
 
 /// Copies a span that is on the host into a pinned chunk.
-fn gather(places: &Places<'_>, tools: &mut Tools<'_, '_, '_>, span: Span, chunk: usize) -> Result<PinnedChunk> {
+fn gather(
+    places: &Places<'_>,
+    tools: &mut Tools<'_, '_, '_>,
+    span: Span,
+    chunk: usize,
+) -> Result<PinnedChunk> {
     let mut block = tools.buffers.gpu.pinned(places.bytes(span, chunk))?;
     let (input, output) = tools.buffers.host.views();
     let (source, mut rest) =
