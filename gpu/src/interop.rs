@@ -93,6 +93,14 @@ impl Device {
     }
 }
 
+impl Stream {
+    /// Runs `work` on the application's cudarc stream.
+    pub fn with_cudarc<T>(stream: &CudaStream, work: impl FnOnce(&Self) -> Result<T>) -> Result<T> {
+        // SAFETY: it is in that GPU's primary context, and borrowed until `work` returns.
+        work(&unsafe { Self::borrow(Device::of_stream(stream)?, stream.cu_stream().cast()) })
+    }
+}
+
 impl Memory {
     /// Orders `stream` after other streams' work on this memory. What is queued on it until the guard is
     /// dropped then comes before any later use of the memory.
@@ -105,12 +113,11 @@ impl Memory {
     }
 
     fn track(&self, stream: &CudaStream, access: Access) -> Result<SyncOnDrop<'static>> {
-        let device = Device::of_stream(stream)?;
-        // SAFETY: it is in that context, and borrowed for this function.
-        let borrowed = unsafe { Stream::borrow(device, stream.cu_stream().cast()) };
-        let (event, cudarc) = (self.prepare(&borrowed, access)?, device.cudarc.as_ref());
-        let tracked = |event| Some((event, cudarc?.tracked(stream)));
-        Ok(SyncOnDrop::Record(event.and_then(|event| event.cudarc).and_then(tracked)))
+        Stream::with_cudarc(stream, |borrowed| {
+            let (event, cudarc) = (self.prepare(borrowed, access)?, borrowed.device().cudarc.as_ref());
+            let tracked = |event| Some((event, cudarc?.tracked(stream)));
+            Ok(SyncOnDrop::Record(event.and_then(|event| event.cudarc).and_then(tracked)))
+        })
     }
 
     /// Makes every later use of this memory wait for `event` as it stands now.

@@ -120,6 +120,12 @@ impl Stream {
             .attempt("record an event", |driver| unsafe { driver.record(event.raw, self.raw) }.result())
     }
 
+    /// A new event that stands for everything queued so far.
+    pub fn mark(&self) -> Result<Event> {
+        let event = Event::new(self.device)?;
+        self.record(&event).map(|()| event)
+    }
+
     /// Holds back what is queued from now on until `event`, of any GPU, has passed.
     pub fn follow(&self, event: &Event) -> Result<()> {
         self.follow_raw(event.raw)

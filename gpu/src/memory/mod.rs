@@ -93,8 +93,7 @@ impl Memory {
             let problem = "a buffer cannot wait for a stream that is being captured: launch the graph first";
             return Err(Error::Unsupported { problem: problem.into() });
         }
-        let event = Event::new(stream.device())?;
-        stream.record(&event)?;
+        let event = stream.mark()?;
         let mut fences = self.fences.lock();
         fences.retain(|fence| fence.recorder.is_some() || fence.event.has_passed() != Ok(true));
         fences.push(Fence { event: Arc::new(event), access: Access::Write, recorder: None });

@@ -7,7 +7,7 @@ use cudarc::driver::sys::{CUdeviceptr, CUresult};
 use cudarc::driver::{CudaEvent, CudaStream, DevicePtr, DevicePtrMut, DeviceSlice, DriverError, SyncOnDrop};
 use fanfold_actors::gpu::DeviceRegion;
 use fanfold_core::{Element, Error, Result};
-use fanfold_gpu::{Access, Device, Memory, Stream};
+use fanfold_gpu::{Access, Memory, Stream};
 
 use super::{DeviceBuffer, DeviceRange, DeviceRangeMut};
 
@@ -76,9 +76,7 @@ macro_rules! readable {
             ///
             /// It is needed only for work that does not go through cudarc's pointer traits, such as a graph.
             pub fn after_stream(&self, stream: &CudaStream) -> Result<()> {
-                // SAFETY: it is in that GPU's primary context, and borrowed for this function.
-                let stream = unsafe { Stream::borrow(Device::of_stream(stream)?, stream.cu_stream().cast()) };
-                memory(&self.region()?).after_stream(&stream)
+                Stream::with_cudarc(stream, |stream| memory(&self.region()?).after_stream(stream))
             }
 
             /// Like [`Self::after_stream`], for the work before `event` as it has been recorded by now.

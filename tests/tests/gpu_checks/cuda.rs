@@ -21,14 +21,17 @@ pub fn untracked(ordinal: usize) -> Arc<CudaStream> {
     context.new_stream().unwrap()
 }
 
-fn pair(route: Route, stream: fn(usize) -> Arc<CudaStream>) -> Vec<(StreamCommunicator, Arc<CudaStream>)> {
+pub fn pair(
+    route: Route,
+    stream: fn(usize) -> Arc<CudaStream>,
+) -> Vec<(StreamCommunicator, Arc<CudaStream>)> {
     placed(2, route, async |comm, gpu| {
         let stream = stream(gpu);
         (comm.on_stream(&stream).await.unwrap(), stream)
     })
 }
 
-fn download(slice: &CudaSlice<u32>) -> Vec<u32> {
+pub fn download(slice: &CudaSlice<u32>) -> Vec<u32> {
     let values = slice.stream().clone_dtoh(slice).unwrap();
     slice.stream().synchronize().map(|()| values).unwrap()
 }

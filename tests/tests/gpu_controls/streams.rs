@@ -1,7 +1,10 @@
 //! Calls on a stream when GPUs fail, fill up or cannot reach each other.
 
 use std::os::unix::process::ExitStatusExt;
+use std::time::Duration;
 
+use cudarc::driver::sys::CUgraphInstantiate_flags;
+use cudarc::driver::sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
 use fanfold::{Error, ReduceOp};
 use fanfold_gpu::Device;
 use fanfold_gpu::kernel::WaitingBlocks;
@@ -13,6 +16,7 @@ use fanfold_tests::values::{assert_same, numbers, sum_of_numbers};
 use rustix::process::{Signal, getpid, kill_process};
 
 use crate::gpu_checks::assert_fails;
+use crate::gpu_checks::cuda::{download, pair, untracked};
 use crate::gpu_checks::model::{Case, Form, check};
 use crate::gpu_checks::streams::{Rank, Route, all_numbers, assert_spoiled, join, ranks, start_sums};
 
@@ -81,6 +85,41 @@ fn as_many_teams_as_fit_run_in_any_order_and_give_their_room_back() {
         device.release_idle_memory();
         WaitingBlocks::available(device) == room && gpu.allocations() == 0
     });
+}
+
+#[test]
+fn a_communicator_dropped_during_a_cuda_capture_finishes_its_calls_and_frees_its_memory() {
+    driver::load();
+    for (route, has_graph) in [(Route::TwoGpus, false), (Route::TwoGpus, true), (Route::Network, false)] {
+        let [(first, stream), (second, other)] = pair(route, untracked).try_into().unwrap();
+        let mut x = stream.clone_htod(&numbers(0, 100)).unwrap();
+        let mut y = other.clone_htod(&numbers(1, 100)).unwrap();
+        first.all_reduce(&mut x, ReduceOp::Sum).unwrap();
+
+        stream.begin_capture(CU_STREAM_CAPTURE_MODE_THREAD_LOCAL).unwrap();
+        if has_graph {
+            first.all_reduce(&mut x, ReduceOp::Sum).unwrap();
+        }
+        drop(first);
+        // Long enough for the watcher to act, if it did not wait for the capture.
+        std::thread::sleep(Duration::from_millis(50));
+        let flags = CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH;
+        let graph = stream.end_capture(flags).unwrap().unwrap();
+
+        second.all_reduce(&mut y, ReduceOp::Sum).unwrap();
+        [&x, &y].into_iter().for_each(|sum| assert_same(&download(sum), &sum_of_numbers(0..2, 100)));
+        drop(second);
+        // Each GPU keeps its slice, and the first the counters that a graph reads.
+        for (stream, kept) in [(&stream, 1 + u64::from(has_graph)), (&other, 1)] {
+            let device = Device::of_stream(stream).unwrap();
+            until(|| {
+                device.release_idle_memory();
+                StandIn(device.ordinal()).allocations() == kept
+            });
+        }
+        graph.launch().unwrap();
+        assert_same(&download(&x), &if has_graph { vec![u32::MAX; 100] } else { sum_of_numbers(0..2, 100) });
+    }
 }
 
 #[test]

@@ -10,6 +10,7 @@
 mod calls;
 mod carrier;
 mod data;
+mod farewell;
 mod health;
 mod rank;
 mod setup;
@@ -36,7 +37,11 @@ use crate::{Communicator, Gpu, Steps};
 ///
 /// Calls match in the order in which the streams run them. Clones share that order. The first failure
 /// closes it on every rank: later calls return the error, and unfinished ones and graphs fill their
-/// outputs with one bits, which are NaN in a float. Dropping the last clone lets the calls already enqueued finish.
+/// outputs with one bits, which are NaN in a float.
+///
+/// Dropping the last clone lets the calls already enqueued finish. During a capture, it takes effect once
+/// that has ended. A raw or per-thread stream cannot be followed that far: then the communicator's memory
+/// is never freed, and its unfinished calls may fail.
 ///
 /// ```no_run
 /// use cudarc::driver::CudaContext;
@@ -73,6 +78,10 @@ impl Communicator {
     }
 
     /// Like [`Self::on_stream`], for a `hipStream_t` or a `CUstream`. Its calls take device buffers only.
+    ///
+    /// # Cancel safety
+    ///
+    /// As for [`Self::split`].
     ///
     /// # Safety
     /// `stream` must be a stream of `gpu`, in its primary context, and outlive the result and its clones.

@@ -11,8 +11,8 @@ use tokio::sync::oneshot;
 
 use super::carrier::{Carrier, Carry};
 use super::data::Target;
+use super::farewell::{Farewell, Remains};
 use super::health::Health;
-use super::watch::{Farewell, Remains};
 
 pub(super) struct Rank {
     pub target: Target,
@@ -80,9 +80,7 @@ impl Rank {
             let problem = "a stream that is being captured cannot be waited for: end the capture first";
             return Err(Error::Unsupported { problem: problem.into() });
         }
-        order.resume(stream)?;
-        let event = Event::new(stream.device())?;
-        stream.record(&event).map(|()| event)
+        order.resume(stream).and_then(|()| stream.mark())
     }
 
     /// Keeps graphs that are replayed from now on away from the other ranks.
@@ -94,15 +92,20 @@ impl Rank {
         }
     }
 
-    /// What graphs that are replayed after the last handle has gone may still touch.
-    fn remains(&self) -> Remains {
-        let stream = &self.target.stream;
-        match self.order.lock().was_captured {
+    fn take_leave(&self) -> Farewell {
+        let (Target { stream, cudarc }, has_graphs) = (&self.target, self.order.lock().was_captured);
+        let is_capturing = stream.is_capturing();
+        // A raw stream may be destroyed once this returns, and no other thread can name the per-thread one.
+        if let Some(kept) = cudarc.as_ref().filter(|_| is_capturing == Ok(true) && !stream.is_per_thread()) {
+            return Farewell::Capturing { stream: kept.clone(), has_graphs };
+        }
+        let remains = match has_graphs {
             false => Remains::Nothing,
             // Another thread may be replaying one on a stream that this thread cannot name.
-            true if stream.is_per_thread() || stream.is_capturing() != Ok(false) => Remains::Everything,
+            true if stream.is_per_thread() || is_capturing != Ok(false) => Remains::Everything,
             true => self.disarm().map_or(Remains::Everything, |()| Remains::Counters),
-        }
+        };
+        self.mark().map_or(Farewell::Unmarked, |end| Farewell::Marked(end, remains))
     }
 }
 
@@ -126,7 +129,7 @@ impl Order {
 
 impl Drop for Rank {
     fn drop(&mut self) {
-        let farewell = Farewell { remains: self.remains(), end: self.mark().ok() };
+        let farewell = self.take_leave();
         self.farewell.take().map(|watcher| watcher.send(farewell));
     }
 }

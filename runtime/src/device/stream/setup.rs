@@ -13,9 +13,10 @@ use tokio::sync::oneshot;
 
 use super::carrier::Carrier;
 use super::data::Target;
+use super::farewell::Farewell;
 use super::health::Health;
 use super::rank::Route;
-use super::watch::{Farewell, Holdings, Watcher};
+use super::watch::{Holdings, Watcher};
 use crate::Communicator;
 
 /// Where a rank is.

@@ -13,6 +13,7 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::oneshot;
 use tokio::task::spawn_blocking;
 
+use super::farewell::{Farewell, Remains};
 use super::health::Health;
 use super::setup::blocking;
 
@@ -21,21 +22,6 @@ const LOOK_EVERY: Duration = Duration::from_millis(100);
 
 /// Not one of the application's lanes, whose messages are in its traces and metrics.
 const NOTICES: LaneId = LaneId { realm: Realm::Private, number: u64::MAX };
-
-/// What the last handle leaves behind.
-pub(super) struct Farewell {
-    pub remains: Remains,
-    /// The end of the calls that were enqueued. Without it, all memory must stay for ever.
-    pub end: Option<Event>,
-}
-
-/// What must stay for ever, for graphs that are replayed later.
-#[derive(PartialEq)]
-pub(super) enum Remains {
-    Nothing,
-    Counters,
-    Everything,
-}
 
 /// What a rank's own kernels need.
 #[derive(Default)]
@@ -123,17 +109,17 @@ async fn look_at_gpu(device: &'static Device) -> Result<()> {
 /// Lets go of the holdings once the handles are gone and the kernels have ended, if that can be known.
 async fn release(health: Arc<Health>, holdings: Holdings, farewell: oneshot::Receiver<Farewell>) -> bool {
     // With no farewell, no handle was ever made.
-    let Ok(Farewell { remains, end }) = farewell.await else { return true };
+    let Ok(farewell) = farewell.await else { return true };
     let released = spawn_blocking(move || {
         let Holdings { memory, counters, blocks: _blocks, frees_paused: _paused } = holdings;
-        let have_ended = end.is_some_and(|end| end.wait().map_err(|error| health.fail(error)).is_ok());
-        let have_ended = have_ended && remains != Remains::Everything;
-        if !have_ended {
-            std::mem::forget((memory, counters, health));
-        } else if remains == Remains::Counters {
-            std::mem::forget(counters);
+        let waited = farewell.wait(counters.as_ref(), health.comm.timeout);
+        let remains = waited.map_err(|error| health.fail(error)).unwrap_or(Remains::Everything);
+        match remains {
+            Remains::Nothing => {}
+            Remains::Counters => std::mem::forget(counters),
+            Remains::Everything => std::mem::forget((memory, counters, health)),
         }
-        have_ended
+        remains != Remains::Everything
     });
     released.await.unwrap_or(false)
 }
