@@ -7,13 +7,6 @@ use fanfold_core::{Error, Result};
 use super::contact::Contact;
 use super::member::Member;
 
-/// How two ranks connect. A TCP connection may then be upgraded to RDMA.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Transport {
-    Shm,
-    Tcp,
-}
-
 /// A world in which some transport connects every pair. Its methods take ranks of that world.
 #[derive(Debug)]
 pub(crate) struct Roster {
@@ -66,7 +59,7 @@ impl Roster {
 
     /// Whether some pair uses TCP. Every rank is then in such a pair.
     pub(super) fn needs_tcp(&self) -> bool {
-        (1..self.world()).any(|rank| self.transport(0, rank) == Transport::Tcp)
+        (1..self.world()).any(|rank| !self.shares_memory(0, rank))
     }
 
     /// `contacts` is in rank order.
@@ -86,18 +79,16 @@ impl Roster {
         &self.members[rank]
     }
 
-    pub fn transport(&self, a: usize, b: usize) -> Transport {
-        match (self.members[a].memory_domain(), self.members[b].memory_domain()) {
-            (Some(a), Some(b)) if a == b => Transport::Shm,
-            _ => Transport::Tcp,
-        }
+    /// Otherwise they connect by TCP, which may then be upgraded to RDMA.
+    pub fn shares_memory(&self, a: usize, b: usize) -> bool {
+        self.members[a].memory_domain().is_some_and(|domain| Some(domain) == self.members[b].memory_domain())
     }
 
     /// Why two ranks do not use shared memory, if they do not.
     pub(super) fn obstacle_to_shm(&self, a: usize, b: usize) -> Option<String> {
         let without_shm =
             |rank: usize| Some(format!("rank {rank} {}", self.members[rank].without_shm.as_ref()?));
-        if self.transport(a, b) == Transport::Shm {
+        if self.shares_memory(a, b) {
             None
         } else if self.members[a].place.kernel != self.members[b].place.kernel {
             Some("they are on different hosts".into())

@@ -27,7 +27,7 @@ use super::encryption::Route;
 use super::handshake::{ANY_RANK, Identity, Refusal, VERSION};
 use super::member::Member;
 use super::rendezvous::{read_frame, write_frame};
-use super::roster::{Roster, Transport};
+use super::roster::Roster;
 use super::secret::Key;
 use super::settings::{self, Allowed, Environment, invalid};
 use super::socket::{self, Connection, say};
@@ -202,7 +202,7 @@ async fn welcome(
     let host = from.map_or("this host".into(), |from| from.ip().to_canonical().to_string());
     let name = format!("the client on {host} with process id {}", theirs.process);
     let roster = Roster::new(vec![own.member, theirs.member]).ok()?;
-    if (roster.transport(LISTENER, CALLER) == Transport::Shm) != matches!(connection, Connection::Shm(_)) {
+    if roster.shares_memory(LISTENER, CALLER) != matches!(connection, Connection::Shm(_)) {
         return None;
     }
     let node = wiring::pair(LISTENER, roster, connection).await;
@@ -227,7 +227,7 @@ async fn call(terms: &Terms, addresses: &[HostPort], name: &str) -> Result<Arc<N
     let roster =
         Roster::new(vec![theirs.member, own.member.clone()]).map_err(|cause| reworded(name, &cause))?;
     let nearer = match theirs.direct {
-        _ if roster.transport(LISTENER, CALLER) == Transport::Shm => {
+        _ if roster.shares_memory(LISTENER, CALLER) => {
             Some(call_local(id, &by(Route::Memory), ANY_RANK).await)
         }
         Some(direct) if roster.shares_network(LISTENER, CALLER) => {

@@ -18,7 +18,7 @@ use super::dial::{Refusals, call_any, call_local};
 use super::encryption::Route;
 use super::endpoint::{Endpoint, Line};
 use super::handshake::{ANY_RANK, Identity};
-use super::roster::{Roster, Transport};
+use super::roster::Roster;
 use super::socket::{Connection, say};
 
 const TAKEN: u8 = 1;
@@ -142,15 +142,17 @@ impl Dialler {
         let timeout = self.endpoint.settings.timeout;
         let mut jams = self.endpoint.jams.subscribe();
         let outcome = tokio::select! {
-                    biased;
-                    outcome = self.dial(peer) => outcome,
-                    // The peer may be holding this call until its own is taken.
-                    _ = jams.changed() => Err(Error::system(format!("accept the link from rank {peer}"), &*jams.borrow())),
-                    () = tokio::time::sleep(timeout) => {
-                        let cause = format!("it did not answer within {timeout:?}");
-        Err(Error::Unreachable { rank: peer, from: self.rank, cause })
-                    }
-                };
+            biased;
+            outcome = self.dial(peer) => outcome,
+            // The peer may be holding this call until its own is taken.
+            _ = jams.changed() => {
+                Err(Error::system(format!("accept the link from rank {peer}"), &*jams.borrow()))
+            }
+            () = tokio::time::sleep(timeout) => {
+                let cause = format!("it did not answer within {timeout:?}");
+                Err(Error::Unreachable { rank: peer, from: self.rank, cause })
+            }
+        };
         (peer, outcome)
     }
 
@@ -179,12 +181,12 @@ pub(super) async fn call_member(
 ) -> Result<Connection, Refusals> {
     let member = roster.member(peer);
     let by = |route| Identity { route, ..Identity::new(endpoint.key.for_member(member.id), rank) };
-    match (roster.transport(rank, peer), &member.contact) {
-        (Transport::Tcp, Some(contact)) if roster.shares_network(rank, peer) => {
+    match member.contact.as_ref().filter(|_| !roster.shares_memory(rank, peer)) {
+        Some(contact) if roster.shares_network(rank, peer) => {
             call_any(&[contact.loopback().into()], &by(Route::Loopback), ANY_RANK).await
         }
-        (Transport::Tcp, Some(contact)) => call_any(&contact.addresses, &by(Route::Exposed), ANY_RANK).await,
-        _ => call_local(member.id, &by(Route::Memory), ANY_RANK).await,
+        Some(contact) => call_any(&contact.addresses, &by(Route::Exposed), ANY_RANK).await,
+        None => call_local(member.id, &by(Route::Memory), ANY_RANK).await,
     }
 }
 

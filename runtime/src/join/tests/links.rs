@@ -3,7 +3,6 @@ use tokio::time::timeout;
 
 use super::*;
 use crate::join::Connection;
-use crate::join::roster::Transport;
 
 const TRANSPORTS: [&str; 2] = ["shm", "tcp"];
 
@@ -23,10 +22,10 @@ pub(super) async fn connect_all(mut own: Membership, wants: impl Fn(usize, usize
     for _ in &peers {
         let (peer, connection) = timeout(PATIENCE, own.switchboard.next()).await.unwrap();
         let mut connection = connection.unwrap();
-        match (own.roster.transport(own.rank, peer), &connection) {
-            (Transport::Shm, Connection::Shm(_)) => {}
-            (Transport::Tcp, Connection::Tcp(stream)) => assert!(stream.nodelay().unwrap()),
-            (Transport::Tcp, Connection::Tls(stream)) => assert!(stream.get_ref().0.nodelay().unwrap()),
+        match (own.roster.shares_memory(own.rank, peer), &connection) {
+            (true, Connection::Shm(_)) => {}
+            (false, Connection::Tcp(stream)) => assert!(stream.nodelay().unwrap()),
+            (false, Connection::Tls(stream)) => assert!(stream.get_ref().0.nodelay().unwrap()),
             other => panic!("{other:?}"),
         }
         connection.stream().write_u64(own.rank as u64).await.unwrap();

@@ -5,7 +5,6 @@ use std::process::{Child, Command, Stdio};
 use rustix::process::{Resource, Rlimit, setrlimit};
 
 use super::*;
-use crate::join::roster::Transport;
 
 fn is_rank() -> bool {
     std::env::var_os("FANFOLD_TEST_IS_RANK").is_some()
@@ -60,7 +59,7 @@ async fn sixty_four_processes_join_from_their_environment() {
     let own = Builder::default().timeout(PATIENCE * 4).join().await.unwrap();
     let next = (own.rank + 1) % 64;
     assert_eq!(own.roster.memory_domains(), [0; 64]);
-    assert_eq!(own.roster.transport(own.rank, next), Transport::Shm);
+    assert!(own.roster.shares_memory(own.rank, next));
     assert_eq!(own.roster.is_crowded(own.rank), std::thread::available_parallelism().unwrap().get() < 64);
 }
 

@@ -1,6 +1,6 @@
 use super::*;
 use crate::join::member::{Member, Place};
-use crate::join::roster::{Roster, Transport};
+use crate::join::roster::Roster;
 
 fn member(kernel: u128, network: u64, cores: u64) -> Member {
     let place = Place { kernel, network, cores: vec![0, cores], cgroup: 0, quota: None };
@@ -12,10 +12,7 @@ fn shared_memory_needs_one_kernel_and_one_network_namespace() {
     let mut members = vec![member(1, 1, 1), member(2, 1, 1), member(1, 2, 1), member(1, 1, 1)];
     let roster = Roster::new(members.clone()).unwrap();
     assert_eq!(roster.memory_domains(), [0, 1, 2, 0]);
-    assert_eq!(
-        [1, 2, 3].map(|peer| roster.transport(0, peer)),
-        [Transport::Tcp, Transport::Tcp, Transport::Shm]
-    );
+    assert_eq!([1, 2, 3].map(|peer| roster.shares_memory(0, peer)), [false, false, true]);
     assert_eq!([0, 1, 2, 3].map(|rank| roster.local_rank(rank)), [0, 0, 1, 2]);
     assert_eq!(roster.obstacle_to_shm(0, 2).unwrap(), "they are in different network namespaces");
 
