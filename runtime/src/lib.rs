@@ -32,6 +32,7 @@ mod host;
 mod join;
 mod membership;
 mod messages;
+mod note;
 mod observe;
 mod path;
 mod peer;

@@ -18,6 +18,7 @@ use super::socket::say;
 use super::switchboard::call_member;
 use super::{Member, Origin};
 use crate::membership::{Fate, Survivors};
+use crate::note;
 
 /// A stopped rank takes a call and never answers. A host that is silent is given up on sooner.
 const INQUIRY_TIMEOUT: Duration = Duration::from_secs(10);
@@ -36,16 +37,14 @@ impl Origin {
     pub fn offer(&self, rank: usize, line: &Line, intake: &Intake) -> Result<Vec<u8>> {
         let contact =
             line.endpoint.contact().filter(|own| self.roster.member(rank).contact.as_ref() != Some(own));
-        let offer = Offer { line: line.number(), contact, newcomers: intake.members() };
-        postcard::to_stdvec(&offer).map_err(|cause| Error::system("encode an offer", cause))
+        note::encode(&Offer { line: line.number(), contact, newcomers: intake.members() })
     }
 
     /// The successor's members in rank order, each with its line.
     pub fn seats(&self, survivors: &Survivors) -> Result<Vec<(Member, u64)>> {
         let (mut seats, mut last) = (Vec::new(), Vec::new());
         for &(rank, ref offer) in survivors {
-            let Offer { line, contact, newcomers } = postcard::from_bytes(offer)
-                .map_err(|cause| Error::Value { rank, problem: format!("read as an offer: {cause}") })?;
+            let Offer { line, contact, newcomers } = note::decode(rank, offer)?;
             let member = self.roster.member(rank).clone();
             seats.push((Member { contact: contact.or(member.contact), ..member }, line));
             last.extend(newcomers.into_iter().map(|member| (member, FIRST_LINE)));

@@ -4,14 +4,15 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use fanfold_actors::pipeline::{Lane, LaneId, Realm};
+use fanfold_actors::pipeline::{LaneId, Realm};
 use fanfold_core::plan::neighbours;
 use fanfold_core::{Error, Result};
 use futures::stream::FuturesUnordered;
 use futures::{FutureExt, StreamExt};
 use tokio::time::{Instant, sleep, timeout};
 
-use super::voter::{Fate, GRACE, Note, Survivors, Voter};
+use super::voter::{Fate, GRACE, Survivors, Voter};
+use crate::note::{decode, encode};
 use crate::{Communicator, Message};
 
 /// The lane of the notes. Other private lanes carry only collectives, so any number is free.
@@ -113,17 +114,6 @@ impl Communicator {
     }
 
     fn private(&self, number: u64) -> Self {
-        let mut comm = self.with_timeout(Duration::MAX);
-        comm.lane = Arc::new(Lane::new(self.lane.node().clone(), LaneId { realm: Realm::Private, number }));
-        comm
+        self.in_lane(LaneId { realm: Realm::Private, number }).with_timeout(Duration::MAX)
     }
-}
-
-fn encode(note: &Note) -> Result<Vec<u8>> {
-    postcard::to_stdvec(note).map_err(|cause| Error::system("encode a vote", cause))
-}
-
-fn decode(rank: usize, bytes: &[u8]) -> Result<Note> {
-    postcard::from_bytes(bytes)
-        .map_err(|cause| Error::Value { rank, problem: format!("read as a vote: {cause}") })
 }

@@ -8,13 +8,13 @@ use std::time::{Duration, Instant};
 use fanfold_actors::observe::{gpu, now};
 use fanfold_core::{Error, Result};
 use futures::future::{Either, select};
-use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::clock::{self, Reading};
 use super::session::{Life, Progress, Session, any_is_running};
 use super::{file, writer};
 use crate::Communicator;
+use crate::note::{hear, say};
 
 /// The lane on which a writer leaves its file to a rank that cannot see it. An empty message ends it.
 pub(super) const BEQUEST: u64 = 0;
@@ -42,16 +42,6 @@ pub(super) struct Time {
     pub now: u64,
     /// The offset to use, and whether it is exact.
     pub offset: Option<(u64, bool)>,
-}
-
-pub(super) async fn say(comm: &Communicator, to: usize, note: &impl Serialize) -> Result<()> {
-    let bytes = postcard::to_stdvec(note).map_err(|cause| Error::system("encode a note", cause))?;
-    comm.send(&bytes, to).await
-}
-
-pub(super) async fn hear<T: DeserializeOwned>(comm: &Communicator, rank: usize) -> Result<T> {
-    postcard::from_bytes(&comm.recv_vec(rank).await?.data)
-        .map_err(|cause| Error::Value { rank, problem: format!("read as a note on the trace: {cause}") })
 }
 
 /// The rank's own events, a batch at a time.

@@ -15,9 +15,10 @@ use tokio::time::timeout;
 
 use super::clock::{self, Clocks};
 use super::file;
-use super::relay::{BEQUEST, Request, Source, Time, hear, say};
+use super::relay::{BEQUEST, Request, Source, Time};
 use super::session::{Life, PATIENCE, Progress, Session};
 use crate::Communicator;
+use crate::note::{hear, say};
 
 /// Ranks that end together do so within this, and waiting spares each a turn as the writer. It is short
 /// enough for peers still to learn of an exit within a second.

@@ -110,7 +110,7 @@ impl Board {
     }
 
     async fn write(&self, kind: &str, value: &impl Serialize) -> Result<()> {
-        let body = postcard::to_stdvec(value).map_err(|cause| Error::system("encode an entry", cause))?;
+        let body = crate::note::encode(value)?;
         let (name, entry) =
             (self.name(kind), [&self.key.prove(&self.statement(kind, &body)), &body[..]].concat());
         self.with_store(move |store| store.put(&name, &entry)).await
