@@ -107,6 +107,14 @@ impl FromStr for HostPort {
     }
 }
 
+/// `text` without a leading `tcp://`.
+pub(crate) fn without_scheme(text: &str) -> &str {
+    match text.split_once("://") {
+        Some((scheme, rest)) if scheme.eq_ignore_ascii_case("tcp") => rest.trim_end_matches('/'),
+        _ => text,
+    }
+}
+
 /// `HOST` or `HOST:PORT`.
 pub(super) fn host_and_any_port(text: &str) -> Result<(Host, Option<u16>), &'static str> {
     match text.rsplit_once(':').filter(|_| !text.ends_with(']')) {

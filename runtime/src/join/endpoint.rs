@@ -21,8 +21,8 @@ use tokio::time::timeout;
 
 use super::contact::{Callers, Contact};
 use super::door::{Arrival, Door};
+use super::frame::write_frame;
 use super::handshake::{ANY_RANK, Identity};
-use super::rendezvous::write_frame;
 use super::roster::Roster;
 use super::secret::Key;
 use super::settings::Settings;

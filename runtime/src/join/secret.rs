@@ -32,13 +32,7 @@ pub(super) fn random<const N: usize>() -> Result<[u8; N]> {
 
 /// A secret as it was given.
 #[derive(Clone)]
-pub(super) struct Secret(Vec<u8>);
-
-impl From<Vec<u8>> for Secret {
-    fn from(bytes: Vec<u8>) -> Self {
-        Self(bytes)
-    }
-}
+pub(super) struct Secret(pub Vec<u8>);
 
 /// Makes and checks proofs that one holds the secret.
 #[derive(Clone)]

@@ -19,18 +19,18 @@ use tokio::task::JoinSet;
 use tokio::time::timeout;
 
 use super::Builder;
-use super::address::{Host, HostPort, host_and_any_port};
+use super::address::{Host, HostPort, host_and_any_port, without_scheme};
 use super::contact::own_addresses;
 use super::dial::{Refusals, call_any, call_local};
 use super::door::{Arrival, Door, HANDSHAKE_TIMEOUT};
 use super::encryption::Route;
+use super::frame::{read_frame, say, write_frame};
 use super::handshake::{ANY_RANK, Identity, Refusal, VERSION};
 use super::member::Member;
-use super::rendezvous::{read_frame, write_frame};
 use super::roster::Roster;
 use super::secret::Key;
 use super::settings::{self, Allowed, Environment, invalid};
-use super::socket::{self, Connection, say};
+use super::socket::{self, Connection};
 use crate::wiring;
 
 /// The ranks of the two ends in their private world.
@@ -75,11 +75,10 @@ struct Terms {
 }
 
 impl Builder {
-    async fn terms(self) -> Result<Terms> {
+    async fn terms(&self) -> Result<Terms> {
         let environment = Environment::of_process();
-        let (timeout, allowed) = (settings::timeout(&self)?, Allowed::resolve(&self, &environment)?);
-        let encryption = settings::encryption(&self, &environment)?;
-        let key = Key::load(self.secret, environment, timeout).await?.insisting_on(encryption);
+        let (timeout, allowed) = (settings::timeout(self)?, Allowed::resolve(self, &environment)?);
+        let key = self.key(environment).await?;
         Ok(Terms { key: key.for_services(), caveat: key.caveat(), allowed, timeout })
     }
 
@@ -142,7 +141,7 @@ pub(crate) struct Answering {
 async fn bind(place: &str) -> Result<socket::TcpListener> {
     let malformed =
         || invalid("the address to bind", format!("{place:?} is not HOST:PORT, such as 127.0.0.1:0"));
-    let place = crate::peer::without_scheme(place);
+    let place = without_scheme(place);
     let failed = |cause| Error::system(format!("listen at {place}"), cause);
     let found = tokio::net::lookup_host(place).await;
     let found =
@@ -194,12 +193,7 @@ async fn welcome(
     };
     // Opening the link has a longer limit of its own.
     let (place, theirs) = tokio::time::timeout(HANDSHAKE_TIMEOUT, introductions).await.ok()??;
-    let from = match &connection {
-        Connection::Tcp(stream) => stream.peer_addr().ok(),
-        Connection::Tls(stream) => stream.get_ref().0.peer_addr().ok(),
-        _ => None,
-    };
-    let host = from.map_or("this host".into(), |from| from.ip().to_canonical().to_string());
+    let host = connection.peer_ip().map_or("this host".into(), |ip| ip.to_string());
     let name = format!("the client on {host} with process id {}", theirs.process);
     let roster = Roster::new(vec![own.member, theirs.member]).ok()?;
     if roster.shares_memory(LISTENER, CALLER) != matches!(connection, Connection::Shm(_)) {

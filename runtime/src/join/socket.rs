@@ -7,7 +7,7 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use fanfold_transports::{Side, TlsKey, TlsStream, Unforked};
-use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
+use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpSocket, TcpStream, UnixListener, UnixStream};
 
 /// Every rank may call at once. The kernel lowers this to `net.core.somaxconn`.
@@ -31,14 +31,22 @@ pub(crate) enum Connection {
 }
 
 impl Connection {
+    fn tcp(&self) -> Option<&TcpStream> {
+        match self {
+            Self::Tcp(stream) => Some(stream),
+            Self::Tls(stream) => Some(stream.get_ref().0),
+            Self::Shm(_) | Self::LocalTls(_) => None,
+        }
+    }
+
     /// This end's address, if it has one.
     pub(super) fn local_ip(&self) -> Option<IpAddr> {
-        let stream = match self {
-            Self::Tcp(stream) => stream,
-            Self::Tls(stream) => stream.get_ref().0,
-            Self::Shm(_) | Self::LocalTls(_) => return None,
-        };
-        Some(stream.local_addr().ok()?.ip().to_canonical())
+        Some(self.tcp()?.local_addr().ok()?.ip().to_canonical())
+    }
+
+    /// The other end's address, if it has one.
+    pub(super) fn peer_ip(&self) -> Option<IpAddr> {
+        Some(self.tcp()?.peer_addr().ok()?.ip().to_canonical())
     }
 
     /// Runs TLS over a plain connection, if its handshake yielded a key.
@@ -50,7 +58,7 @@ impl Connection {
         })
     }
 
-    /// Write to it with [`say`].
+    /// Write to it with [`say`](super::frame::say).
     pub(super) fn stream(&mut self) -> &mut dyn Stream {
         match self {
             Self::Shm(stream) => stream,
@@ -59,12 +67,6 @@ impl Connection {
             Self::LocalTls(stream) => stream,
         }
     }
-}
-
-/// Writes and flushes: TLS keeps what the socket had no room for until it is flushed.
-pub(super) async fn say(stream: &mut (impl AsyncWrite + Unpin + ?Sized), bytes: &[u8]) -> io::Result<()> {
-    stream.write_all(bytes).await?;
-    stream.flush().await
 }
 
 pub(super) struct Listeners {

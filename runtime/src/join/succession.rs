@@ -13,8 +13,8 @@ use tokio::time::timeout;
 
 use super::contact::{Callers, Contact};
 use super::endpoint::{FIRST_LINE, INQUIRY, Line};
-use super::rendezvous::{Arrivals, Intake, MAX_VERDICT_BYTES, read_frame};
-use super::socket::say;
+use super::frame::{read_frame, say};
+use super::rendezvous::{Arrivals, Intake, MAX_VERDICT_BYTES};
 use super::switchboard::call_member;
 use super::{Member, Origin};
 use crate::membership::{Fate, Survivors};

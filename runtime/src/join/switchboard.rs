@@ -17,9 +17,10 @@ use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use super::dial::{Refusals, call_any, call_local};
 use super::encryption::Route;
 use super::endpoint::{Endpoint, Line};
+use super::frame::say;
 use super::handshake::{ANY_RANK, Identity};
 use super::roster::Roster;
-use super::socket::{Connection, say};
+use super::socket::Connection;
 
 const TAKEN: u8 = 1;
 

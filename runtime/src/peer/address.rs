@@ -7,7 +7,7 @@ use std::str::FromStr;
 use fanfold_core::{Error, Result};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use crate::join::HostPort;
+use crate::join::{HostPort, without_scheme};
 
 /// As many as an endpoint announces, twice over.
 const MOST_PLACES: usize = 64;
@@ -18,14 +18,6 @@ const MOST_PLACES: usize = 64;
 /// restarts on the same port.
 #[derive(Clone, PartialEq, Eq)]
 pub struct Address(pub(super) Vec<HostPort>);
-
-/// `text` without a leading `tcp://`.
-pub(crate) fn without_scheme(text: &str) -> &str {
-    match text.split_once("://") {
-        Some((scheme, rest)) if scheme.eq_ignore_ascii_case("tcp") => rest.trim_end_matches('/'),
-        _ => text,
-    }
-}
 
 impl FromStr for Address {
     type Err = Error;

@@ -14,7 +14,6 @@ use fanfold_core::{Element, Error, Result};
 use futures::TryFutureExt;
 
 pub use self::address::Address;
-pub(crate) use self::address::without_scheme;
 pub use self::endpoint::Endpoint;
 use crate::join::Paired;
 use crate::wiring::on_control_thread;

@@ -11,18 +11,18 @@ use tokio::time::{Instant, sleep, timeout, timeout_at};
 use super::board::{Board, Card};
 use super::{
     Contacts, GRACE, Introduction, MAX_VERDICT_BYTES, Verdict, callers, left_during_join, local_name,
-    read_frame, write_frame,
 };
 use crate::join::address::{Host, Rendezvous};
 use crate::join::contact::Contact;
 use crate::join::dial::{Refusals, call_any, call_local};
 use crate::join::door::HANDSHAKE_TIMEOUT;
+use crate::join::frame::{read_frame, say, write_frame};
 use crate::join::handshake::{Identity, Refusal, version_error};
 use crate::join::member::Member;
 use crate::join::roster::Roster;
 use crate::join::secret::Key;
 use crate::join::settings::Settings;
-use crate::join::socket::{Connection, Listeners, say};
+use crate::join::socket::{Connection, Listeners};
 
 /// Ranks started together find rank 0 within milliseconds, so retries begin fast.
 const FIRST_PAUSE: Duration = Duration::from_millis(2);

@@ -20,18 +20,18 @@ use super::board::Board;
 use super::gathering::{Gathering, Report};
 use super::intake::NEWCOMER;
 use super::{
-    Contacts, GRACE, Introduction, MAX_INTRODUCTION_BYTES, callers, frame, guest, left_during_join,
-    local_name, read_frame, write_frame,
+    Contacts, GRACE, Introduction, MAX_INTRODUCTION_BYTES, callers, guest, left_during_join, local_name,
 };
 use crate::join::address::{Host, HostPort, Rendezvous};
 use crate::join::contact::Contact;
 use crate::join::door::{Arrival, Door};
+use crate::join::frame::{frame, read_frame, say, write_frame};
 use crate::join::handshake::{Identity, Refusal, version_error};
 use crate::join::member::Member;
 use crate::join::roster::Roster;
 use crate::join::secret::{Key, random};
 use crate::join::settings::Settings;
-use crate::join::socket::{self, Connection, Listeners, TcpListener, say};
+use crate::join::socket::{self, Connection, Listeners, TcpListener};
 
 /// A guest that has introduced itself and heard the verdict.
 struct Guest {

@@ -25,14 +25,12 @@ use tokio::time::{sleep, timeout};
 
 use super::board::Board;
 use super::guest::{LONGEST_PAUSE, find_host};
-use super::{
-    GRACE, MAX_INTRODUCTION_BYTES, MAX_VERDICT_BYTES, Verdict, callers, host, left_during_join, read_frame,
-    write_frame,
-};
+use super::{GRACE, MAX_INTRODUCTION_BYTES, MAX_VERDICT_BYTES, Verdict, callers, host, left_during_join};
 use crate::join::address::Rendezvous;
 use crate::join::contact::{Callers, Contact};
 use crate::join::door::{Arrival, Door};
 use crate::join::endpoint::{Endpoint, Line};
+use crate::join::frame::{read_frame, write_frame};
 use crate::join::handshake::{ANY_RANK, Identity, Refusal, version_error};
 use crate::join::member::Member;
 use crate::join::roster::Roster;

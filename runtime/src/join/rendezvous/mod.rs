@@ -19,9 +19,7 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use fanfold_core::{Error, MAX_WORLD, Result};
-use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite};
 use tokio::time::Instant;
 
 pub(super) use self::intake::enter;
@@ -32,7 +30,7 @@ use super::member::Member;
 use super::roster::Roster;
 use super::secret::Key;
 use super::settings::Settings;
-use super::socket::{Listeners, say};
+use super::socket::Listeners;
 
 /// A member takes under 400 bytes, and a contact under 700.
 const MAX_INTRODUCTION_BYTES: usize = 1024;
@@ -74,33 +72,6 @@ fn local_name(at: &Rendezvous) -> u128 {
 fn callers(roster: &Roster, proven: Option<IpAddr>) -> Callers {
     let is_local = (0..roster.world()).all(|rank| roster.shares_network(0, rank));
     if is_local { Callers::Local } else { Callers::Remote { proven } }
-}
-
-/// A message behind its length, as four little-endian bytes.
-fn frame(message: &impl Serialize) -> io::Result<Vec<u8>> {
-    let body = postcard::to_stdvec(message).map_err(io::Error::other)?;
-    Ok([&(body.len() as u32).to_le_bytes(), body.as_slice()].concat())
-}
-
-pub(super) async fn write_frame(
-    stream: &mut (impl AsyncWrite + Unpin + ?Sized),
-    message: &impl Serialize,
-) -> io::Result<()> {
-    say(stream, &frame(message)?).await
-}
-
-pub(super) async fn read_frame<T: DeserializeOwned>(
-    stream: &mut (impl AsyncRead + Unpin + ?Sized),
-    limit_bytes: usize,
-) -> io::Result<T> {
-    let malformed = |problem: String| io::Error::new(io::ErrorKind::InvalidData, problem);
-    let len = stream.read_u32_le().await? as usize;
-    if len > limit_bytes {
-        return Err(malformed(format!("it sent a message of {len} bytes, over the limit of {limit_bytes}")));
-    }
-    let mut body = vec![0; len];
-    stream.read_exact(&mut body).await?;
-    postcard::from_bytes(&body).map_err(|cause| malformed(format!("it sent a malformed message: {cause}")))
 }
 
 fn left_during_join(rank: usize, cause: io::Error) -> Error {
