@@ -59,10 +59,10 @@ pub(super) struct Door {
 }
 
 impl Door {
-    pub fn new(listeners: Listeners, identity: Arc<Identity>, world: usize) -> Self {
+    pub fn new(listeners: Listeners, identity: Identity, world: usize) -> Self {
         Self {
             listeners,
-            identity,
+            identity: identity.into(),
             handshakes: JoinSet::new(),
             oldest_first: VecDeque::new(),
             limit: world + SPARE_HANDSHAKES,

@@ -94,7 +94,7 @@ impl Endpoint {
     }
 
     fn answer_on(self: &Arc<Self>, listeners: Listeners, world: usize) {
-        let door = Door::new(listeners, Identity::new(self.key.for_member(self.id), ANY_RANK).into(), world);
+        let door = Door::new(listeners, Identity::new(self.key.for_member(self.id), ANY_RANK), world);
         self.answering.lock().spawn(answer(door, Arc::downgrade(self)));
     }
 

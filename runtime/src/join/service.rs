@@ -99,7 +99,7 @@ impl Builder {
         let direct = if bound.ip().is_unspecified() { loopback(bound) } else { bound };
         let card = Card { member, process: std::process::id(), direct: Some(direct) };
         listeners.tcp = Some(listener);
-        let door = Door::new(listeners, Identity::new(terms.key, ANY_RANK).into(), CALLERS_AT_ONCE);
+        let door = Door::new(listeners, Identity::new(terms.key, ANY_RANK), CALLERS_AT_ONCE);
         let ((queue, arrivals), mut task) = (mpsc::channel(BACKLOG), JoinSet::new());
         task.spawn(answer(door, card, terms.timeout, queue));
         Ok((addresses, Answering { arrivals, _task: task }))

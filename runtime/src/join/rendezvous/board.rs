@@ -38,6 +38,7 @@ pub(super) struct Card {
 }
 
 /// One job's entries in a store.
+#[derive(Clone)]
 pub(super) struct Board {
     address: StoreAddress,
     store: Arc<Mutex<Option<Box<dyn Store>>>>,
@@ -65,27 +66,27 @@ impl Board {
     }
 
     /// Keeps the host's card posted. Yields its listener once a guest knocks, and any reason to stop.
-    pub fn tend(&self, id: u128, settings: &Settings) -> impl Stream<Item = Result<TcpListener>> {
+    pub fn tend(self, id: u128, settings: &Settings) -> impl Stream<Item = Result<TcpListener>> {
         let card = Card { id, addresses: Vec::new() };
-        futures::stream::try_unfold((card, false), move |(mut card, is_listening)| async move {
-            self.write(CARD, &card).await?;
+        futures::stream::try_unfold((self, card, false), move |(board, mut card, is_listening)| async move {
+            board.write(CARD, &card).await?;
             let listener = loop {
                 sleep(HOST_PAUSE).await;
-                let posted = self.card().await?;
+                let posted = board.card().await?;
                 if posted.as_ref() != Some(&card) {
-                    self.write(CARD, &card).await?;
+                    board.write(CARD, &card).await?;
                 }
                 // Only a live rank 0 can have replaced the card. It will now see this one's in turn.
                 if posted.is_some_and(|posted| posted.id != id) {
                     return Err(Error::DuplicateRank { rank: 0 });
                 }
-                if !is_listening && self.read(KNOCK).await? == Some(id) {
+                if !is_listening && board.read(KNOCK).await? == Some(id) {
                     let (listener, contact) = Contact::open(settings, Callers::Remote { proven: None })?;
                     card.addresses = contact.addresses;
                     break listener;
                 }
             };
-            Ok(Some((listener, (card, true))))
+            Ok(Some((listener, (board, card, true))))
         })
     }
 

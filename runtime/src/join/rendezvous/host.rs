@@ -4,34 +4,29 @@
 //! another join at the same address cannot land in this one.
 
 use std::io;
-use std::net::Ipv4Addr;
-use std::pin::pin;
 use std::sync::Arc;
 
 use fanfold_core::{Error, Result};
-use futures::StreamExt;
 use futures::future::{join_all, try_join_all};
 use tokio::io::AsyncReadExt;
 use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until, timeout};
 
-use super::board::Board;
 use super::gathering::{Gathering, Report};
 use super::intake::NEWCOMER;
-use super::{
-    Contacts, GRACE, Introduction, MAX_INTRODUCTION_BYTES, callers, guest, left_during_join, local_name,
-};
-use crate::join::address::{Host, HostPort, Rendezvous};
+use super::reception::Reception;
+use super::{Contacts, GRACE, Introduction, MAX_INTRODUCTION_BYTES, callers, guest, left_during_join};
+use crate::join::address::Rendezvous;
 use crate::join::contact::Contact;
-use crate::join::door::{Arrival, Door};
+use crate::join::door::Arrival;
 use crate::join::frame::{frame, read_frame, say, write_frame};
 use crate::join::handshake::{Identity, Refusal, version_error};
 use crate::join::member::Member;
 use crate::join::roster::Roster;
-use crate::join::secret::{Key, random};
+use crate::join::secret::Key;
 use crate::join::settings::Settings;
-use crate::join::socket::{self, Connection, Listeners, TcpListener};
+use crate::join::socket::{Connection, Listeners};
 
 /// A guest that has introduced itself and heard the verdict.
 struct Guest {
@@ -47,18 +42,13 @@ pub(super) async fn meet(
     (mut listeners, member): (Listeners, Member),
     deadline: Instant,
 ) -> Result<(Listeners, Roster)> {
-    let board = Board::of(at, settings, key);
-    let (name, key) = credentials(at, board.as_ref(), key)?;
-    let identity = Identity::new(key, 0);
-    let mut door = match listen(at, name, settings) {
-        Ok(listeners) => Door::new(listeners, identity.into(), settings.world),
+    let mut reception = match Reception::open(at, settings, key, settings.world) {
+        Ok(reception) => reception,
         Err(cause) => {
-            return Err(explain(cause, at, &identity, Introduction { world: settings.world, member }).await);
+            return Err(explain(cause, at, key, Introduction { world: settings.world, member }).await);
         }
     };
     let mut gathering = Gathering::new(settings, member, deadline);
-    let mut news =
-        pin!(futures::stream::iter(board.as_ref().map(|board| board.tend(name, settings))).flatten().fuse());
 
     // Each guest reports at most twice.
     let (reports, mut reported) = mpsc::unbounded_channel();
@@ -66,30 +56,24 @@ pub(super) async fn meet(
     let mut attending = JoinSet::new();
     while !gathering.is_over() {
         tokio::select! {
-            arrival = door.next() => match arrival {
+            arrival = reception.next() => match arrival {
                 // It keeps trying until the job is running, and grows.
-                Arrival::Admitted { rank: NEWCOMER, .. } => {}
-                Arrival::Admitted { rank, connection } => {
+                Ok(Arrival::Admitted { rank: NEWCOMER, .. }) => {}
+                Ok(Arrival::Admitted { rank, connection }) => {
                     attending.spawn(attend(rank, connection, reports.clone(), announced.clone()));
                 }
-                Arrival::Refused { from, why } => gathering.refuse(from, why),
-                Arrival::Jammed(cause) => gathering.fail(Error::system(
+                Ok(Arrival::Refused { from, why }) => gathering.refuse(from, why),
+                Ok(Arrival::Jammed(cause)) => gathering.fail(Error::system(
                     format!("accept {} ranks on rank 0, at one descriptor each", settings.world),
                     cause,
                 )),
-            },
-            Some((rank, report)) = reported.recv() => gathering.record(rank, report),
-            Some(news) = news.next() => match news {
-                Ok(listener) => door.open_tcp(listener),
                 Err(error) => gathering.fail(error),
             },
+            Some((rank, report)) = reported.recv() => gathering.record(rank, report),
             () = sleep_until(gathering.deadline) => break,
         }
     }
-    drop(door);
-    if let Some(board) = &board {
-        board.clear().await;
-    }
+    reception.close().await;
 
     let verdict = gathering.verdict(at);
     let message = frame(&verdict).map_err(|cause| Error::system("encode the roster", cause))?;
@@ -112,43 +96,8 @@ pub(super) async fn meet(
     Ok((listeners, roster))
 }
 
-/// The name of the host's Unix socket, and the key that it answers with.
-pub(super) fn credentials(at: &Rendezvous, board: Option<&Board>, key: &Key) -> Result<(u128, Key)> {
-    match board {
-        Some(_) => random().map(u128::from_le_bytes).map(|id| (id, key.for_member(id))),
-        None => Ok((local_name(at), key.clone())),
-    }
-}
-
-/// `name` is that of the Unix socket.
-pub(super) fn listen(at: &Rendezvous, name: u128, settings: &Settings) -> io::Result<Listeners> {
-    let local = || socket::listen_unix(name).map(Some);
-    Ok(match at {
-        Rendezvous::Tcp(address @ HostPort { host: Host::Name(_), .. }) => {
-            Listeners { shm: local()?, tcp: Some(listen_at(address, settings)?) }
-        }
-        Rendezvous::Tcp(address) => Listeners { shm: None, tcp: Some(listen_at(address, settings)?) },
-        Rendezvous::Store(_) | Rendezvous::Local(_) => Listeners { shm: local()?, tcp: None },
-    })
-}
-
-fn listen_at(&HostPort { ref host, port }: &HostPort, settings: &Settings) -> io::Result<TcpListener> {
-    match host {
-        Host::Name(name) if name == "localhost" => socket::listen_tcp((Ipv4Addr::LOCALHOST, port).into()),
-        // What the name means here, often 127.0.1.1 or nothing, says nothing of what it means to the guests.
-        Host::Name(_) => socket::listen_everywhere(port),
-        Host::Ip(ip) => socket::listen_tcp((*ip, port).into()).or_else(|cause| match cause.kind() {
-            // A rank that advertises an address is behind something that forwards to it.
-            io::ErrorKind::AddrNotAvailable if settings.advertise.is_some() => {
-                socket::listen_everywhere(port)
-            }
-            _ => Err(cause),
-        }),
-    }
-}
-
 /// Why rank 0 cannot listen. If another rank 0 does, this one introduces itself, so that both fail.
-async fn explain(cause: io::Error, at: &Rendezvous, identity: &Identity, own: Introduction) -> Error {
+async fn explain(cause: io::Error, at: &Rendezvous, key: &Key, own: Introduction) -> Error {
     let cannot = |problem: &str| Error::Join { problem: format!("rank 0 cannot listen at {at}: {problem}") };
     match cause.kind() {
         io::ErrorKind::AddrInUse => {}
@@ -159,7 +108,7 @@ async fn explain(cause: io::Error, at: &Rendezvous, identity: &Identity, own: In
         }
         _ => return Error::system(format!("listen at {at}"), cause),
     }
-    let why = match timeout(GRACE, guest::visit(at, identity)).await {
+    let why = match timeout(GRACE, guest::visit(at, &Identity::new(key.clone(), 0))).await {
         Ok(Ok(mut connection)) => {
             let _ = write_frame(connection.stream(), &own).await;
             return Error::DuplicateRank { rank: 0 };

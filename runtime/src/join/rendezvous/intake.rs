@@ -10,7 +10,6 @@
 //! A newcomer that the host hangs up on starts again, so it can wait for a later intake.
 
 use std::collections::{BTreeMap, HashMap};
-use std::io;
 use std::net::IpAddr;
 use std::pin::pin;
 use std::time::Duration;
@@ -23,36 +22,30 @@ use serde::{Deserialize, Serialize};
 use tokio::io::AsyncReadExt;
 use tokio::time::{sleep, timeout};
 
-use super::board::Board;
-use super::guest::{LONGEST_PAUSE, find_host};
-use super::{GRACE, MAX_INTRODUCTION_BYTES, MAX_VERDICT_BYTES, Verdict, callers, host, left_during_join};
+use super::reception::Reception;
+use super::{GRACE, MAX_INTRODUCTION_BYTES, Verdict, callers, left_during_join};
 use crate::join::address::Rendezvous;
-use crate::join::contact::{Callers, Contact};
-use crate::join::door::{Arrival, Door};
-use crate::join::endpoint::{Endpoint, Line};
+use crate::join::contact::Callers;
+use crate::join::door::Arrival;
 use crate::join::frame::{read_frame, write_frame};
-use crate::join::handshake::{ANY_RANK, Identity, Refusal, version_error};
-use crate::join::member::Member;
-use crate::join::roster::Roster;
-use crate::join::secret::Key;
+use crate::join::handshake::{ANY_RANK, Refusal, version_error};
 use crate::join::settings::Settings;
-use crate::join::socket::Connection;
-use crate::join::{Membership, Origin};
+use crate::join::{Connection, Endpoint, Member, Origin, Roster};
 
 /// What a newcomer gives as its rank in the handshake.
 pub(super) const NEWCOMER: usize = ANY_RANK - 1;
 
 /// Stands in for the launcher's name for the job, which a newcomer does not share.
-const JOB: &str = "growing";
+pub(super) const JOB: &str = "growing";
 
 #[derive(Serialize, Deserialize)]
-struct Welcome {
+pub(super) struct Welcome {
     /// The grown world, in rank order.
-    members: Vec<Member>,
-    rank: usize,
-    local_rank: usize,
-    crowded_anywhere: bool,
-    called: Option<IpAddr>,
+    pub members: Vec<Member>,
+    pub rank: usize,
+    pub local_rank: usize,
+    pub crowded_anywhere: bool,
+    pub called: Option<IpAddr>,
 }
 
 /// How the ranks of the grown world reach each other.
@@ -148,18 +141,13 @@ async fn gather(endpoint: &Endpoint, count: usize, patience: Duration) -> Result
         let problem = "the job has no rendezvous for newcomers to come to: start it with FANFOLD_RENDEZVOUS";
         return Err(Error::Join { problem: problem.into() });
     };
-    let board = Board::of(at, &settings, &endpoint.key);
-    let (name, key) = host::credentials(at, board.as_ref(), &endpoint.key)?;
-    let listeners = host::listen(at, name, &settings).map_err(|cause| {
+    let mut reception = Reception::open(at, &settings, &endpoint.key, count).map_err(|cause| {
         let problem = format!(
             "rank 0 cannot listen for newcomers at {at}: {cause}: a job whose rank 0 may change hosts needs a \
              file:// or redis:// rendezvous"
         );
         Error::Join { problem }
     })?;
-    let mut door = Door::new(listeners, Identity::new(key, 0).into(), count);
-    let mut news =
-        pin!(futures::stream::iter(board.as_ref().map(|board| board.tend(name, &settings))).flatten().fuse());
     let (mut arriving, mut waiting, mut deadline) =
         (FuturesUnordered::new(), Waiting::default(), pin!(sleep(patience)));
     while waiting.0.len() < count {
@@ -167,7 +155,7 @@ async fn gather(endpoint: &Endpoint, count: usize, patience: Duration) -> Result
             biased;
             () = waiting.lose_one() => {}
             Some(arrived) = arriving.next() => waiting.add(arrived),
-            arrival = door.next() => match arrival {
+            arrival = reception.next() => match arrival? {
                 Arrival::Admitted { rank, connection } => arriving.push(introduce(rank, connection)),
                 Arrival::Refused { why: Refusal::Version { theirs, .. }, .. } => {
                     tracing::warn!(error = %version_error(NEWCOMER, theirs), "refused a newcomer");
@@ -175,7 +163,6 @@ async fn gather(endpoint: &Endpoint, count: usize, patience: Duration) -> Result
                 Arrival::Refused { .. } => {}
                 Arrival::Jammed(cause) => return Err(Error::system("accept a newcomer on rank 0", cause)),
             },
-            Some(news) = news.next() => door.open_tcp(news?),
             () = &mut deadline => {
                 let problem = format!(
                     "timed out after {patience:?} with {} of {count} newcomers at {at}: check that they have been \
@@ -186,10 +173,7 @@ async fn gather(endpoint: &Endpoint, count: usize, patience: Duration) -> Result
             }
         }
     }
-    drop(door);
-    if let Some(board) = &board {
-        board.clear().await;
-    }
+    reception.close().await;
     Ok(waiting.0.into_values().collect())
 }
 
@@ -223,59 +207,4 @@ impl Waiting {
         let Some((id, _)) = left else { return std::future::pending().await };
         self.0.remove(&id);
     }
-}
-
-/// Waits at the rendezvous until a running job takes this process in.
-pub(in crate::join) async fn enter(at: &Rendezvous, settings: &Settings, key: &Key) -> Result<Membership> {
-    let settings = Settings { rank: NEWCOMER, job: JOB.into(), ..settings.clone() };
-    let mut obstacle = String::from("no answer");
-    let keep_trying = async {
-        loop {
-            let connection = find_host(at, &settings, key, &mut obstacle).await?;
-            match visit(connection, settings.clone(), key).await {
-                Ok(outcome) => return outcome,
-                Err(cause) => obstacle = format!("rank 0 hung up: {cause}"),
-            }
-            sleep(LONGEST_PAUSE).await;
-        }
-    };
-    let outcome = timeout(settings.timeout, keep_trying).await;
-    outcome.unwrap_or_else(|_| {
-        let problem = format!(
-            "timed out after {:?} as a newcomer at {at} ({obstacle}): check that the job is running, and calls `grow`",
-            settings.timeout
-        );
-        Err(Error::Join { problem })
-    })
-}
-
-/// The outer error is a reason to try again.
-async fn visit(mut connection: Connection, settings: Settings, key: &Key) -> io::Result<Result<Membership>> {
-    let (mut listeners, member) = match Member::open(settings.allowed) {
-        Ok(own) => own,
-        Err(error) => return Ok(Err(error)),
-    };
-    let own_ip = connection.local_ip();
-    let stream = connection.stream();
-    write_frame(stream, &member).await?;
-    let Welcome { members, rank, local_rank, crowded_anywhere, called } =
-        read_frame(stream, MAX_VERDICT_BYTES).await?;
-    let (local_rank, crowded_anywhere) = (Some(local_rank), Some(crowded_anywhere));
-    let settings = Settings { rank, local_rank, crowded_anywhere, ..settings };
-    let contact = Roster::new(members).and_then(|roster| {
-        let proven = if roster.shares_network(0, rank) { called } else { own_ip };
-        let open = || Contact::open_in(&mut listeners, &settings, callers(&roster, proven));
-        roster.needs_tcp().then(open).transpose()
-    });
-    write_frame(stream, &contact).await?;
-    if let Err(error) = contact {
-        return Ok(Err(error));
-    }
-    let seats: Vec<(Member, u64)> = read_frame(stream, MAX_VERDICT_BYTES).await?;
-    let rank = seats.iter().position(|(seated, _)| seated.id == member.id);
-    let rank = rank.ok_or_else(|| io::Error::other("the ranks went on without this one"))?;
-    let line =
-        |roster: Roster| -> Line { Endpoint::open(Settings { rank, ..settings }, key, &roster, listeners) };
-    let roster = Roster::new(seats.iter().map(|(member, _)| member.clone()).collect());
-    Ok(roster.and_then(|roster| Membership::among(line(roster), seats)))
 }

@@ -12,6 +12,8 @@ mod gathering;
 mod guest;
 mod host;
 mod intake;
+mod newcomer;
+mod reception;
 mod store;
 
 use std::io;
@@ -22,8 +24,8 @@ use fanfold_core::{Error, MAX_WORLD, Result};
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
-pub(super) use self::intake::enter;
 pub(crate) use self::intake::{Arrivals, Intake};
+pub(super) use self::newcomer::enter;
 use super::address::Rendezvous;
 use super::contact::{Callers, Contact};
 use super::member::Member;
