@@ -35,6 +35,9 @@ const MAGIC: [u8; 8] = *b"FANFOLD\n";
 /// What a rank's listeners answer as, once it has joined: it has another rank in each communicator.
 pub(super) const ANY_RANK: usize = u32::MAX as usize;
 
+/// What a newcomer gives as its rank.
+pub(super) const NEWCOMER: usize = ANY_RANK - 1;
+
 const CALLER: &[u8] = b"caller";
 const LISTENER: &[u8] = b"listener";
 const SESSION: &[u8] = b"session";
@@ -59,7 +62,8 @@ pub(super) enum Refusal {
 }
 
 pub(super) fn version_error(rank: usize, theirs: u32) -> Error {
-    Error::ProtocolVersion { peer: format!("rank {rank}"), theirs, ours: VERSION }
+    let peer = if rank == NEWCOMER { "a newcomer".into() } else { format!("rank {rank}") };
+    Error::ProtocolVersion { peer, theirs, ours: VERSION }
 }
 
 /// Numbers are little-endian.

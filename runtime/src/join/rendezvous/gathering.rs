@@ -9,7 +9,7 @@ use tokio::time::Instant;
 
 use super::{Introduction, Verdict, guest, left_during_join};
 use crate::join::address::Rendezvous;
-use crate::join::handshake::{Refusal, version_error};
+use crate::join::handshake::{NEWCOMER, Refusal, version_error};
 use crate::join::member::Member;
 use crate::join::settings::Settings;
 
@@ -93,7 +93,8 @@ impl Gathering {
 
     pub fn refuse(&mut self, from: Option<SocketAddr>, why: Refusal) {
         match why {
-            Refusal::Version { rank, theirs } => {
+            // A newcomer is no part of this join.
+            Refusal::Version { rank, theirs } if rank != NEWCOMER => {
                 self.heard += 1;
                 self.fail(version_error(rank, theirs));
             }

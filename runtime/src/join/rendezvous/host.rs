@@ -14,14 +14,13 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until, timeout};
 
 use super::gathering::{Gathering, Report};
-use super::intake::NEWCOMER;
 use super::reception::Reception;
 use super::{Contacts, GRACE, Introduction, MAX_INTRODUCTION_BYTES, callers, guest, left_during_join};
 use crate::join::address::Rendezvous;
 use crate::join::contact::Contact;
 use crate::join::door::Arrival;
 use crate::join::frame::{frame, read_frame, say, write_frame};
-use crate::join::handshake::{Identity, Refusal, version_error};
+use crate::join::handshake::{Identity, NEWCOMER, Refusal, version_error};
 use crate::join::member::Member;
 use crate::join::roster::Roster;
 use crate::join::secret::Key;

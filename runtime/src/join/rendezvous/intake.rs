@@ -28,12 +28,9 @@ use crate::join::address::Rendezvous;
 use crate::join::contact::Callers;
 use crate::join::door::Arrival;
 use crate::join::frame::{read_frame, write_frame};
-use crate::join::handshake::{ANY_RANK, Refusal, version_error};
+use crate::join::handshake::{NEWCOMER, Refusal, version_error};
 use crate::join::settings::Settings;
 use crate::join::{Connection, Endpoint, Member, Origin, Roster};
-
-/// What a newcomer gives as its rank in the handshake.
-pub(super) const NEWCOMER: usize = ANY_RANK - 1;
 
 /// Stands in for the launcher's name for the job, which a newcomer does not share.
 pub(super) const JOB: &str = "growing";
@@ -157,8 +154,8 @@ async fn gather(endpoint: &Endpoint, count: usize, patience: Duration) -> Result
             Some(arrived) = arriving.next() => waiting.add(arrived),
             arrival = reception.next() => match arrival? {
                 Arrival::Admitted { rank, connection } => arriving.push(introduce(rank, connection)),
-                Arrival::Refused { why: Refusal::Version { theirs, .. }, .. } => {
-                    tracing::warn!(error = %version_error(NEWCOMER, theirs), "refused a newcomer");
+                Arrival::Refused { why: Refusal::Version { rank, theirs }, .. } => {
+                    tracing::warn!(error = %version_error(rank, theirs), "refused a process");
                 }
                 Arrival::Refused { .. } => {}
                 Arrival::Jammed(cause) => return Err(Error::system("accept a newcomer on rank 0", cause)),

@@ -6,11 +6,12 @@ use fanfold_core::{Error, Result};
 use tokio::time::{sleep, timeout};
 
 use super::guest::{LONGEST_PAUSE, find_host};
-use super::intake::{JOB, NEWCOMER, Welcome};
+use super::intake::{JOB, Welcome};
 use super::{MAX_VERDICT_BYTES, callers};
 use crate::join::address::Rendezvous;
 use crate::join::contact::Contact;
 use crate::join::frame::{read_frame, write_frame};
+use crate::join::handshake::NEWCOMER;
 use crate::join::secret::Key;
 use crate::join::settings::Settings;
 use crate::join::{Connection, Endpoint, Member, Membership, Roster};

@@ -3,7 +3,7 @@ use tokio::io::AsyncWriteExt;
 use tokio::time::sleep;
 
 use super::*;
-use crate::join::handshake::VERSION;
+use crate::join::handshake::{NEWCOMER, VERSION};
 use crate::join::socket::{Listeners, listen_tcp, refuse_self_connection};
 
 #[tokio::test]
@@ -168,6 +168,19 @@ async fn another_version_fails_every_rank() {
     assert_eq!(refusal.to_string(), format!("rank 0 speaks protocol version {VERSION}"));
     let expected = Error::ProtocolVersion { peer: "rank 2".into(), theirs: VERSION + 1, ours: VERSION };
     assert_eq!(errors, vec![expected; 2]);
+}
+
+#[tokio::test]
+async fn a_newcomer_of_another_version_does_not_fail_a_join() {
+    let port = Port::new();
+    let newer = Identity { version: VERSION + 1, ..identity(NEWCOMER).await };
+    let guest = async {
+        let called = newer.call(&mut port.connect().await, 0).await;
+        assert!(matches!(called, Err(Refusal::Version { rank: 0, .. })));
+        join(port.rank(1, 2)).await
+    };
+    let (host, _) = tokio::try_join!(join(port.rank(0, 2)), guest).unwrap();
+    assert_eq!(host.roster.world(), 2);
 }
 
 #[tokio::test]
