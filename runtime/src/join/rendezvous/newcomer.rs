@@ -51,6 +51,9 @@ async fn visit(mut connection: Connection, settings: Settings, key: &Key) -> io:
     write_frame(stream, &member).await?;
     let Welcome { members, rank, local_rank, crowded_anywhere, called } =
         read_frame(stream, MAX_VERDICT_BYTES).await?;
+    if members.get(rank).is_none_or(|seated| seated.id != member.id) {
+        return Err(io::Error::other("its welcome has no place for this process"));
+    }
     let (local_rank, crowded_anywhere) = (Some(local_rank), Some(crowded_anywhere));
     let settings = Settings { rank, local_rank, crowded_anywhere, ..settings };
     let contact = Roster::new(members).and_then(|roster| {

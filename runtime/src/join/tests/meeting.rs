@@ -3,6 +3,8 @@ use tokio::io::AsyncWriteExt;
 use tokio::time::sleep;
 
 use super::*;
+use crate::join::Member;
+use crate::join::frame::{read_frame, write_frame};
 use crate::join::handshake::{NEWCOMER, VERSION};
 use crate::join::socket::{Listeners, listen_tcp, refuse_self_connection};
 
@@ -181,6 +183,23 @@ async fn a_newcomer_of_another_version_does_not_fail_a_join() {
     };
     let (host, _) = tokio::try_join!(join(port.rank(0, 2)), guest).unwrap();
     assert_eq!(host.roster.world(), 2);
+}
+
+#[tokio::test]
+async fn a_newcomer_refuses_a_welcome_to_a_rank_outside_the_world() {
+    let port = Port::new();
+    let listener = listen_tcp(port.address).unwrap();
+    let welcome = async {
+        let mut stream = listener.accept().await.unwrap().0;
+        let (_, key) = answer(&identity(0).await, &mut stream).await.unwrap();
+        let mut stream = key.unwrap().start(stream, Side::Listener).await.unwrap();
+        let member: Member = read_frame(&mut stream, 1024).await.unwrap();
+        write_frame(&mut stream, &(vec![member], 7usize, 0usize, false, None::<()>)).await.unwrap();
+        stream
+    };
+    let newcomer = port.rank(0, 1).newcomer().timeout(Duration::from_secs(2));
+    let (errors, _stream) = tokio::join!(errors([newcomer]), welcome);
+    assert_says(&errors[0], "no place for this process");
 }
 
 #[tokio::test]
