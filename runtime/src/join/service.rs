@@ -19,7 +19,7 @@ use tokio::task::JoinSet;
 use tokio::time::timeout;
 
 use super::Builder;
-use super::address::{Host, HostPort, host_and_any_port, without_scheme};
+use super::address::{Host, HostPort, without_scheme};
 use super::contact::own_addresses;
 use super::dial::{Refusals, call_any, call_local};
 use super::door::{Arrival, Door, HANDSHAKE_TIMEOUT};
@@ -84,17 +84,11 @@ impl Builder {
 
     /// Listens at `place` until the receiver is dropped, and returns the addresses to call.
     pub(crate) async fn listen_at(self, place: &str) -> Result<(Vec<HostPort>, Answering)> {
-        let advertised = self.advertise.as_deref().map(str::trim).map(host_and_any_port).transpose();
-        let advertised = advertised.map_err(|problem| invalid("advertise", format!("it {problem}")))?;
         let terms = self.terms().await?;
         let listener = bind(place.trim()).await?;
-        let failed = |cause| Error::system(format!("find the address of {place}"), cause);
-        let bound = listener.local_addr().map_err(failed)?;
-        let addresses = match advertised {
-            Some((host, port)) => vec![HostPort { host, port: port.unwrap_or(bound.port()) }],
-            None if bound.ip().is_unspecified() => everywhere(bound).map_err(failed)?,
-            None => vec![bound.into()],
-        };
+        let bound = listener.local_addr();
+        let bound = bound.map_err(|cause| Error::system(format!("find the address of {place}"), cause))?;
+        let addresses = self.addresses(bound, &Environment::of_process())?;
         let (mut listeners, member) = Member::open(terms.allowed)?;
         let direct = if bound.ip().is_unspecified() { loopback(bound) } else { bound };
         let card = Card { member, process: std::process::id(), direct: Some(direct) };
@@ -103,6 +97,18 @@ impl Builder {
         let ((queue, arrivals), mut task) = (mpsc::channel(BACKLOG), JoinSet::new());
         task.spawn(answer(door, card, terms.timeout, queue));
         Ok((addresses, Answering { arrivals, _task: task }))
+    }
+
+    /// What a listener at `bound` announces. The variable is for the whole process, so it does not speak
+    /// for a listener that has chosen one interface.
+    pub(super) fn addresses(&self, bound: SocketAddr, environment: &Environment) -> Result<Vec<HostPort>> {
+        if !bound.ip().is_unspecified() && self.advertise.is_none() {
+            return Ok(vec![bound.into()]);
+        }
+        match settings::advertise(self, environment)? {
+            Some((host, port)) => Ok(vec![HostPort { host, port: port.unwrap_or(bound.port()) }]),
+            None => everywhere(bound).map_err(|cause| Error::system("list this host's addresses", cause)),
+        }
     }
 
     /// Connects to the listener at one of `addresses`, trying again for `patience` while nobody is there.

@@ -216,7 +216,6 @@ impl Settings {
             return Err(invalid(RENDEZVOUS, problem));
         }
         let ports = environment.text(&builder.port.map(|port| port.to_string()), "port", PORT);
-        let advertise = environment.text(&builder.advertise, "advertise", ADVERTISE);
         Ok(Self {
             rank,
             world,
@@ -225,7 +224,7 @@ impl Settings {
             rendezvous,
             job: launchers().find_map(|launcher| launcher.job(environment)).unwrap_or_default(),
             ports: parse(ports, address::ports, "PORT or FIRST-LAST")?,
-            advertise: parse(advertise, host_to_advertise, "HOST or HOST:PORT")?,
+            advertise: advertise(builder, environment)?,
             allowed: Allowed::resolve(builder, environment)?,
             timeout: timeout(builder)?,
         })
@@ -242,6 +241,14 @@ fn parse<T>(
     parse(text.trim())
         .map(Some)
         .map_err(|problem| invalid(name, format!("{text:?} {problem}: write {forms}")))
+}
+
+pub(super) fn advertise(builder: &Builder, environment: &Environment) -> Result<Option<(Host, Option<u16>)>> {
+    parse(
+        environment.text(&builder.advertise, "advertise", ADVERTISE),
+        host_to_advertise,
+        "HOST or HOST:PORT",
+    )
 }
 
 /// Kubernetes gives a pod's IPv6 address without brackets.

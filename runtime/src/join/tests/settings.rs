@@ -85,6 +85,17 @@ fn ports_and_advertised_addresses_may_be_typed_loosely() {
 }
 
 #[test]
+fn a_service_on_all_interfaces_announces_the_advertised_address() {
+    let announced = |builder: Builder, bound: &str| {
+        let environment = Environment::of(&[("FANFOLD_ADVERTISE", "gate")]);
+        builder.addresses(bound.parse().unwrap(), &environment).unwrap()[0].to_string()
+    };
+    assert_eq!(announced(Builder::default(), "0.0.0.0:7500"), "gate:7500");
+    assert_eq!(announced(Builder::default(), "127.0.0.1:7500"), "127.0.0.1:7500");
+    assert_eq!(announced(Builder::default().advertise("fd00::7"), "127.0.0.1:7500"), "[fd00::7]:7500");
+}
+
+#[test]
 fn addresses_are_cleaned_or_refused() {
     for (typed, clean) in [
         (" TCP://Head-0.job:7411/\r\n", "tcp://head-0.job:7411"),
