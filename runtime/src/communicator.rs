@@ -28,6 +28,10 @@ pub struct Communicator {
 
 impl Builder {
     /// Joins the job. Resolves once every rank has joined, and this one's neighbours are linked.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping it before its first poll has no effect. After that it leaves the job.
     pub fn connect(self) -> Steps<'static, Communicator> {
         Steps::new(on_control_thread(async {
             match self.is_newcomer {
@@ -40,6 +44,10 @@ impl Builder {
 
     /// Makes all `world` ranks of a job in this process, in rank order. Only
     /// [`transports`](Self::transports), [`encryption`](Self::encryption) and [`timeout`](Self::timeout) apply.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping it closes the ranks that it has made.
     pub fn local(self, world: usize) -> Steps<'static, Vec<Communicator>> {
         Steps::new(on_control_thread(async move {
             futures::future::try_join_all(self.join_local(world).await?.into_iter().map(Communicator::start))
@@ -50,6 +58,10 @@ impl Builder {
 
 impl Communicator {
     /// Joins the job that the environment describes. A process started on its own is a world of one.
+    ///
+    /// # Cancel safety
+    ///
+    /// As for [`Builder::connect`].
     pub fn from_env() -> Steps<'static, Self> {
         Self::builder().connect()
     }
@@ -61,6 +73,10 @@ impl Communicator {
     }
 
     /// Makes all `world` ranks of a job in this process, in rank order.
+    ///
+    /// # Cancel safety
+    ///
+    /// As for [`Builder::local`].
     pub fn local(world: usize) -> Steps<'static, Vec<Self>> {
         Self::builder().local(world)
     }
@@ -169,6 +185,10 @@ impl Communicator {
     ///
     /// It does not wait for the other ranks to close. Calls in progress and later ones fail, on this
     /// rank and on those that need it. Dropping the last handle closes too, but does not wait.
+    ///
+    /// # Cancel safety
+    ///
+    /// Closing begins with the call, and goes on if the future is dropped.
     pub fn close(&self) -> Steps<'static, ()> {
         let (closed, traced) = (self.node().close(), crate::observe::leave(self.node()));
         Steps::new(async {

@@ -80,6 +80,7 @@ impl Communicator {
     /// How this rank reaches `rank`. It opens their link if no call has, which `rank` need not take part in.
     ///
     /// # Cancel safety
+    ///
     /// It changes nothing, and the link goes on opening if it is dropped.
     pub fn path(&self, rank: usize) -> Steps<'_, Path> {
         Steps::new(async move {
@@ -112,6 +113,7 @@ impl Peer {
     /// How this process reaches the peer.
     ///
     /// # Cancel safety
+    ///
     /// It changes nothing.
     pub fn path(&self) -> Steps<'_, Path> {
         Steps::new(async {

@@ -112,7 +112,7 @@ struct Slow {
 
 /// What a node keeps for those who look inside.
 #[derive(Debug)]
-pub struct Recorder {
+pub(crate) struct Recorder {
     ring: [[AtomicU64; 4]; KEPT_CALLS],
     ended: AtomicU64,
     slow: Mutex<Slow>,
@@ -215,7 +215,7 @@ impl Node {
     }
 
     /// What this rank waits for, and its last calls.
-    pub fn flight_report(&self) -> RankReport {
+    pub(super) fn flight_report(&self) -> RankReport {
         let turns = self.turns();
         let (Recorder { ring, ended, slow, .. }, now) = (&self.recorder, self.manner.clock.now());
         let (slow, ended) = (slow.lock(), ended.load(Relaxed));

@@ -142,12 +142,13 @@ fn everyone(world: usize) -> Vec<Awaited> {
 }
 
 /// Asks every rank, and gives each at most `timeout`. It needs a tokio runtime.
+/// Dropping it has no effect on any call.
 pub fn survey(node: &Arc<Node>, timeout: Duration) -> impl Future<Output = Report> + Send + 'static {
     let everyone = everyone(node.world());
     gather(Arc::downgrade(node), node.flight_report(), everyone, usize::MAX, timeout.min(PATIENCE))
 }
 
-/// The report on the node's last timeout, if it has had one.
+/// The report on the node's last timeout, if it has had one. Dropping the future does not stop the report.
 pub fn timeout_report(node: &Node) -> Option<impl Future<Output = Report> + Send + 'static> {
     node.recorder.desk.investigation.lock().as_ref().map(|(_, report)| report.clone())
 }

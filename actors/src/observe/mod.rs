@@ -3,7 +3,7 @@
 //! A [`Span`] is the one hook. It feeds whoever is watching when it begins: the application's `tracing`
 //! subscriber and `metrics` recorder, the job's trace, and Nsight. If nobody is, it is a null pointer.
 //!
-//! The flight [`Recorder`] is always on, and so never reads the clock for a call that does not wait.
+//! The flight recorder is always on, and so never reads the clock for a call that does not wait.
 
 mod context;
 mod flight;
@@ -19,12 +19,12 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use tracing::level_filters::LevelFilter;
 
 pub use self::context::TraceContext;
-pub use self::flight::Recorder;
-pub(crate) use self::flight::{FlightId, Subject};
+pub(crate) use self::flight::{FlightId, Recorder, Subject};
 pub(crate) use self::inquiry::{LANE as INQUIRY_LANE, hear, investigate, start};
 pub use self::inquiry::{survey, timeout_report};
 pub use self::report::{Awaited, CallOutcome, CallRecord, Operation, RankReport, Report};
-pub use self::span::{Activity, Entered, Span, current, on_behalf_of, serve, watch};
+pub(crate) use self::span::serve;
+pub use self::span::{Activity, Entered, Span, current, on_behalf_of, watch};
 pub(crate) use self::stages::Stages;
 pub use self::tape::{Event, Kind, Tape, now};
 

@@ -142,7 +142,7 @@ impl Drop for Entered<'_> {
     }
 }
 
-/// Runs `call` inside a span, which begins at the first poll.
+/// Runs `call` inside a span, which begins at the first poll. Dropping it drops `call`, as cancelled.
 pub async fn watch<T>(
     activity: impl FnOnce() -> Activity,
     call: impl Future<Output = Result<T>>,
@@ -152,7 +152,7 @@ pub async fn watch<T>(
 }
 
 /// Runs `work` in a span of the actor `name`, on behalf of the span that was [`current`] for its `caller`.
-pub async fn serve<T>(name: &'static str, caller: u64, work: impl Future<Output = T>) -> T {
+pub(crate) async fn serve<T>(name: &'static str, caller: u64, work: impl Future<Output = T>) -> T {
     let begin = |_entered| Span::begin(|| Activity::actor(name));
     let (_span, mut work) = (begin(on_behalf_of(caller)), pin!(work));
     std::future::poll_fn(|cx| {

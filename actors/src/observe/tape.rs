@@ -153,7 +153,7 @@ impl Tape {
     }
 
     /// Adds an event, if it is recording.
-    pub fn push(&self, mut event: Event) {
+    pub(super) fn push(&self, mut event: Event) {
         for text in event.text.iter_mut().flat_map(|text| text.iter_mut()) {
             let end = (0..=LONGEST_TEXT_BYTES).rfind(|&end| text.is_char_boundary(end));
             text.truncate(end.unwrap_or(0));

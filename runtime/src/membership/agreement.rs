@@ -33,6 +33,7 @@ enum Event {
 impl Communicator {
     /// Agrees with the other ranks on the survivors, who need not include this one. A rank calls this at
     /// most once, and then closes. `inquire` finds out what became of a rank whose link has ended.
+    /// Dropping it abandons the vote, which the others learn when this rank closes.
     #[doc(hidden)]
     pub async fn agree<F>(&self, offer: Vec<u8>, inquire: impl Fn(usize) -> F) -> Result<Survivors>
     where

@@ -23,8 +23,9 @@ struct Listening {
 }
 
 impl Builder {
-    /// As [`Endpoint::bind`]. Only [`secret`](Self::secret), [`transports`](Self::transports),
-    /// [`encryption`](Self::encryption), [`advertise`](Self::advertise) and [`timeout`](Self::timeout) apply.
+    /// As [`Endpoint::bind`], cancel safety included. Only [`secret`](Self::secret),
+    /// [`transports`](Self::transports), [`encryption`](Self::encryption), [`advertise`](Self::advertise)
+    /// and [`timeout`](Self::timeout) apply.
     pub fn bind(self, place: impl fmt::Display) -> Steps<'static, Endpoint> {
         let place = place.to_string();
         Steps::new(on_control_thread(async move {

@@ -30,13 +30,13 @@ pub struct Peer {
 }
 
 impl Builder {
-    /// As [`Peer::connect`]. Only [`secret`](Self::secret), [`transports`](Self::transports),
-    /// [`encryption`](Self::encryption) and [`timeout`](Self::timeout) apply.
+    /// As [`Peer::connect`], cancel safety included. Only [`secret`](Self::secret),
+    /// [`transports`](Self::transports), [`encryption`](Self::encryption) and [`timeout`](Self::timeout) apply.
     pub fn dial(self, address: impl fmt::Display) -> Steps<'static, Peer> {
         self.dial_within(address, Duration::ZERO)
     }
 
-    /// As [`Peer::connect_within`], with the settings that apply to [`Self::dial`].
+    /// As [`Peer::connect_within`], cancel safety included, with the settings that apply to [`Self::dial`].
     pub fn dial_within(self, address: impl fmt::Display, patience: Duration) -> Steps<'static, Peer> {
         let address = address.to_string().parse::<Address>();
         Steps::new(on_control_thread(async move {
@@ -58,6 +58,10 @@ impl Peer {
     }
 
     /// Like [`Self::connect`], but keeps trying for `patience`, for a service that may yet have to start.
+    ///
+    /// # Cancel safety
+    ///
+    /// As for [`Self::connect`].
     pub fn connect_within(address: impl fmt::Display, patience: Duration) -> Steps<'static, Self> {
         Builder::default().dial_within(address, patience)
     }
@@ -117,6 +121,10 @@ impl Peer {
     }
 
     /// Closes the connection for all handles, and resolves once what was sent has arrived.
+    ///
+    /// # Cancel safety
+    ///
+    /// As for [`Communicator::close`].
     pub fn close(&self) -> Steps<'static, ()> {
         self.comm.close()
     }
