@@ -1,19 +1,9 @@
 use std::net::{Ipv4Addr, TcpListener};
 use std::time::Duration;
 
-use fanfold::Communicator;
-use fanfold_tests::ranks::TIMEOUT;
-use tokio::net::TcpSocket;
+use fanfold_tests::ranks::Rendezvous;
 
 use super::*;
-
-/// A port that no other test is given, but that a rank can listen on.
-fn reserve() -> (u16, TcpSocket) {
-    let socket = TcpSocket::new_v4().unwrap();
-    socket.set_reuseaddr(true).unwrap();
-    socket.bind((Ipv4Addr::LOCALHOST, 0).into()).unwrap();
-    (socket.local_addr().unwrap().port(), socket)
-}
 
 #[test]
 fn a_job_on_one_host_never_opens_a_network_socket() {
@@ -49,12 +39,11 @@ fn a_fixed_port_that_is_taken_is_named_on_every_rank() {
 
 #[tokio::test]
 async fn one_port_serves_the_rendezvous_the_links_the_splits_and_the_next_join() {
-    let ports = [reserve(), reserve()];
+    let reserved = [Rendezvous::reserve(), Rendezvous::reserve()];
     let run = async |rank: usize| {
-        let builder = Communicator::builder().rank(rank).world_size(2).secret("secret").timeout(TIMEOUT);
-        let builder = builder.rendezvous(format!("tcp://127.0.0.1:{}", ports[0].0));
+        let port = reserved[rank].address().rsplit_once(':').unwrap().1.parse().unwrap();
         for _ in 0..10 {
-            let comm = builder.clone().transports("tcp").port(ports[rank].0).connect().await.unwrap();
+            let comm = reserved[0].rank(rank, 2).transports("tcp").port(port).connect().await.unwrap();
             let child = comm.split(0, 0).await.unwrap();
             comm.close().await.unwrap();
             child.barrier().await.unwrap();

@@ -6,7 +6,6 @@ use tokio::net::TcpListener;
 use super::*;
 use crate::join::Encryption::{self, Always, Auto, Off};
 use crate::join::contact::{Callers, Contact};
-use crate::join::secret::PROOF_BYTES;
 use crate::join::settings::{Allowed, Settings};
 use crate::join::{Connection, Member, Roster};
 
@@ -92,15 +91,9 @@ async fn a_relay_that_passes_the_proofs_on_cannot_end_tls_at_itself() {
     let ((mut caller, mut near), (mut far, mut listener)) = (duplex(4096), duplex(4096));
     let (one, zero) = (identity(1).await, identity(0).await);
     let relay = async {
-        let mut message = [0; GREETING_BYTES];
-        for len in [GREETING_BYTES, PROOF_BYTES] {
-            near.read_exact(&mut message[..len]).await.unwrap();
-            far.write_all(&message[..len]).await.unwrap();
-            far.read_exact(&mut message[..len]).await.unwrap();
-            near.write_all(&message[..len]).await.unwrap();
-        }
+        let (_, down) = pass_handshake(&mut near, &mut far).await;
         // The nearest thing to the session's secret that it has seen.
-        let key = || TlsKey::new(message.first_chunk().unwrap()).unwrap();
+        let key = || TlsKey::new(down.last_chunk().unwrap()).unwrap();
         tokio::join!(key().start(near, Side::Listener), key().start(far, Side::Caller))
     };
     let (called, answered, _) = tokio::join!(

@@ -8,7 +8,6 @@ use tokio::time::timeout;
 
 use super::*;
 use crate::join::Encryption;
-use crate::join::secret::PROOF_BYTES;
 
 const HANDSHAKE_BYTES: usize = GREETING_BYTES + PROOF_BYTES;
 

@@ -1,4 +1,3 @@
-use fanfold_transports::Side;
 use tokio::io::AsyncWriteExt;
 use tokio::time::sleep;
 
@@ -152,11 +151,7 @@ async fn a_call_given_up_for_another_address_does_no_harm() {
 async fn a_host_that_leaves_is_named() {
     let port = Port::new();
     let listener = listen_tcp(port.address).unwrap();
-    let leave = async {
-        let mut stream = listener.accept().await.unwrap().0;
-        let (_, key) = answer(&identity(0).await, &mut stream).await.unwrap();
-        key.unwrap().start(stream, Side::Listener).await.unwrap();
-    };
+    let leave = async { drop(take_call(&listener).await) };
     let (errors, _) = tokio::join!(errors([port.rank(1, 3)]), leave);
     assert!(matches!(errors[0], Error::PeerGone { rank: 0, .. }), "{errors:?}");
 }
@@ -190,9 +185,7 @@ async fn a_newcomer_refuses_a_welcome_to_a_rank_outside_the_world() {
     let port = Port::new();
     let listener = listen_tcp(port.address).unwrap();
     let welcome = async {
-        let mut stream = listener.accept().await.unwrap().0;
-        let (_, key) = answer(&identity(0).await, &mut stream).await.unwrap();
-        let mut stream = key.unwrap().start(stream, Side::Listener).await.unwrap();
+        let mut stream = take_call(&listener).await;
         let member: Member = read_frame(&mut stream, 1024).await.unwrap();
         write_frame(&mut stream, &(vec![member], 7usize, 0usize, false, None::<()>)).await.unwrap();
         stream

@@ -15,10 +15,11 @@ use std::time::Duration;
 use fanfold_core::{Error, Result};
 use fanfold_transports::{Side, TlsKey, TlsStream};
 use futures::future::join_all;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpSocket, TcpStream};
 
 use super::handshake::{Greeting, Identity, Refusal};
-use super::secret::Key;
+use super::secret::{Key, PROOF_BYTES};
 use super::settings::Environment;
 use super::socket::Stream;
 use super::{Builder, Membership};
@@ -78,6 +79,28 @@ async fn identity(rank: usize) -> Identity {
 async fn answer(identity: &Identity, stream: &mut dyn Stream) -> Result<(usize, Option<TlsKey>), Refusal> {
     let greeting = Greeting::read(stream).await?;
     identity.answer(stream, greeting).await
+}
+
+/// Takes one call as rank 0, and goes through its handshake.
+async fn take_call(listener: &tokio::net::TcpListener) -> TlsStream<TcpStream> {
+    let mut stream = listener.accept().await.unwrap().0;
+    let (_, key) = answer(&identity(0).await, &mut stream).await.unwrap();
+    key.unwrap().start(stream, Side::Listener).await.unwrap()
+}
+
+/// Passes a handshake on between a caller and a listener, and returns what each sent.
+async fn pass_handshake(near: &mut dyn Stream, far: &mut dyn Stream) -> (Vec<u8>, Vec<u8>) {
+    let (mut up, mut down) = (Vec::new(), Vec::new());
+    for len in [GREETING_BYTES, PROOF_BYTES] {
+        let mut message = vec![0; len];
+        near.read_exact(&mut message).await.unwrap();
+        far.write_all(&message).await.unwrap();
+        up.extend(&message);
+        far.read_exact(&mut message).await.unwrap();
+        near.write_all(&message).await.unwrap();
+        down.extend(&message);
+    }
+    (up, down)
 }
 
 async fn join(builder: Builder) -> Result<Membership> {

@@ -3,7 +3,6 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt, duplex};
 use super::*;
 use crate::join::door::SPARE_HANDSHAKES;
 use crate::join::handshake::VERSION;
-use crate::join::secret::PROOF_BYTES;
 
 #[tokio::test]
 async fn strangers_neither_fail_nor_delay_a_join() {
@@ -78,19 +77,7 @@ async fn a_timeout_mentions_a_refused_secret() {
 async fn record(key: &Key) -> (Vec<u8>, Vec<u8>) {
     let (mut caller, mut near) = duplex(256);
     let (mut far, mut listener) = duplex(256);
-    let relay = async {
-        let (mut up, mut down) = (Vec::new(), Vec::new());
-        for len in [GREETING_BYTES, PROOF_BYTES] {
-            let mut message = vec![0; len];
-            near.read_exact(&mut message).await.unwrap();
-            far.write_all(&message).await.unwrap();
-            up.extend(&message);
-            far.read_exact(&mut message).await.unwrap();
-            near.write_all(&message).await.unwrap();
-            down.extend(&message);
-        }
-        (up, down)
-    };
+    let relay = pass_handshake(&mut near, &mut far);
     let (one, zero) = (Identity::new(key.clone(), 1), Identity::new(key.clone(), 0));
     let (called, answered, sent) =
         tokio::join!(one.call(&mut caller, 0), answer(&zero, &mut listener), relay);
