@@ -12,7 +12,7 @@ use tower::{ServiceBuilder, ServiceExt};
 
 use crate::assert_fails;
 use crate::service::*;
-use crate::stage::{settings, until_running, with_servers};
+use crate::stage::{client_of, settings, until_running, with_servers};
 
 #[test]
 fn calls_in_flight_run_together_and_each_gets_its_own_reply() {
@@ -116,10 +116,8 @@ fn the_handler_sees_the_deadline_and_the_trace() {
         assert_eq!(trace.unwrap().trace_id(), parent.trace_id());
 
         // A relay passes the trace on without being asked to.
-        let endpoint = settings("shm").bind("127.0.0.1:0").await.unwrap();
         let relay = Router::new().route(CONTEXT, |(), _| async move { Ok(client.call(CONTEXT, &()).await?) });
-        tokio::spawn(relay.serve(&endpoint));
-        let client = settings("shm").dial(endpoint.address()).await.unwrap().client();
+        let client = client_of("shm", relay).await;
         let (_, trace) = client.with_trace(parent).call(CONTEXT, &()).await.unwrap();
         assert_eq!(trace.unwrap().trace_id(), parent.trace_id());
     });
@@ -134,10 +132,8 @@ fn tower_layers_fit_both_ends() {
             entered.send(release).unwrap();
             async move { released.await.map(|()| a + b) }
         });
-        let endpoint = settings("tcp").bind("127.0.0.1:0").await.unwrap();
         let limited = ServiceBuilder::new().concurrency_limit(1).service(add);
-        tokio::spawn(Router::new().service(ADD, limited).serve(&endpoint));
-        let client = settings("tcp").dial(endpoint.address()).await.unwrap().client();
+        let client = client_of("tcp", Router::new().service(ADD, limited)).await;
 
         let calls = tokio::spawn(join_all((0..3).map(|number| client.service(ADD).oneshot((number, 1)))));
         for _ in 0..3 {

@@ -7,7 +7,7 @@ use fanfold_tests::ranks::run;
 
 use crate::assert_fails;
 use crate::service::*;
-use crate::stage::{LINKS, settings};
+use crate::stage::{LINKS, client_of};
 
 #[test]
 fn device_buffers_land_on_the_receivers_gpu_or_on_its_host() {
@@ -16,13 +16,11 @@ fn device_buffers_land_on_the_receivers_gpu_or_on_its_host() {
     let [near, far] = [0, 1].map(|ordinal| Gpu::open(ordinal).unwrap());
     for link in LINKS {
         run(async {
-            let endpoint = settings(link).bind("127.0.0.1:0").await.unwrap();
             let router = router().gpu(&far).route(ON_DEVICE, async |values, _| {
                 assert_eq!(values.gpu().ordinal(), 1);
                 Ok(values)
             });
-            tokio::spawn(router.serve(&endpoint));
-            let client = settings(link).dial(endpoint.address()).await.unwrap().client();
+            let client = client_of(link, router).await;
             let with_gpu = client.with_gpu(&near);
             for len in [0, 5, 300_001] {
                 let mut values = DeviceBuffer::from_slice(&near, &ramp(1, len)).unwrap();

@@ -3,7 +3,7 @@
 use std::process::Command;
 use std::time::Duration;
 
-use fanfold::rpc::Client;
+use fanfold::rpc::{Client, Router};
 use fanfold::{Builder, Encryption, Peer};
 use fanfold_tests::processes::{Process, SECRET, wait_until};
 use fanfold_tests::ranks::{TIMEOUT, run};
@@ -24,6 +24,13 @@ pub fn settings(link: &str) -> Builder {
         "tls" => builder.transports("tcp").encryption(Encryption::Always),
         _ => builder.transports(link),
     }
+}
+
+/// A client of `router`, which a task of this runtime serves.
+pub async fn client_of(link: &str, router: Router) -> Client {
+    let endpoint = settings(link).bind("127.0.0.1:0").await.unwrap();
+    tokio::spawn(router.serve(&endpoint));
+    settings(link).dial(endpoint.address()).await.unwrap().client()
 }
 
 /// Starts a process in `role`, and returns it with what it said once it was ready.

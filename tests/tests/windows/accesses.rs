@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use fanfold::{Access, Ending, HostBuffer, Span, Window};
+use fanfold::{Access, Communicator, Data, DataMut, Ending, Exposable, HostBuffer, Span, Window};
 use fanfold_tests::ranks::{assert_works, run};
 use futures::future::try_join_all;
 
@@ -32,7 +32,7 @@ fn puts_and_gets_of_any_length_touch_just_their_elements() {
 }
 
 /// Disjoint ranges of up to `longest` elements, shuffled.
-pub fn scatter(random: &mut fastrand::Rng, count: usize, longest: usize) -> Vec<Range<usize>> {
+fn scatter(random: &mut fastrand::Rng, count: usize, longest: usize) -> Vec<Range<usize>> {
     let mut end = 0;
     let mut ranges: Vec<_> = (0..count)
         .map(|_| {
@@ -66,12 +66,39 @@ impl Lists {
         Self { spans: spans.collect(), pages, len: count * (longest + 3) }
     }
 
-    /// Each element that the spans move: its position in the caller's data, and in the window.
-    pub fn moves(&self) -> Vec<(usize, usize)> {
+    /// Gets and then puts the spans, with a window that is [`counting`], and checks both ends.
+    pub fn exchange<D: Data<u32> + DataMut<u32>>(
+        &self,
+        comms: &[Communicator],
+        holder: usize,
+        window: Window<impl Exposable<Element = u32>>,
+        make: impl Fn(&[u32]) -> D,
+        read: impl Fn(&D) -> Vec<u32>,
+    ) {
+        let grant = window.grant_pages(self.pages.clone(), Access::Write).unwrap();
+        let remote = hold(comms, holder, &grant);
+        let values = count(1 << 30..(1 << 30) + self.len);
+        let (mut got, mut put) = (vec![0; self.len], count(0..self.len));
+        let (source, mut seen) = (make(&values), make(&got));
+        remote.get_spans(&mut seen, &self.spans).wait().unwrap();
+        remote.put_spans(&source, &self.spans).wait().unwrap();
+        grant.revoke().wait().unwrap();
         let positions: Vec<_> = self.pages.iter().cloned().flatten().collect();
-        let each = |span: &Span| (span.local..).zip(positions[span.remote..][..span.len].to_vec());
-        self.spans.iter().flat_map(each).collect()
+        for span in &self.spans {
+            for (local, &position) in (span.local..).zip(&positions[span.remote..][..span.len]) {
+                (got[local], put[position]) = (position as u32, values[local]);
+            }
+        }
+        assert!(read(&seen) == got && window.read(..).unwrap().to_vec().unwrap() == put);
     }
+}
+
+pub fn on_host(values: &[u32]) -> HostBuffer<u32> {
+    HostBuffer::from_slice(values).unwrap()
+}
+
+pub fn from_host(buffer: &HostBuffer<u32>) -> Vec<u32> {
+    buffer.to_vec()
 }
 
 #[test]
@@ -79,19 +106,7 @@ fn lists_of_scattered_spans_reach_scattered_pages() {
     for comms in worlds(2) {
         for (seed, (pages, longest)) in (0..).zip([(5000, 3), (3000, 300), (12, 60_000), (1, 50)]) {
             let lists = Lists::draw(seed, pages, longest);
-            let window = counting(lists.len);
-            let grant = window.grant_pages(lists.pages.clone(), Access::Write).unwrap();
-            let remote = hold(&comms, 1, &grant);
-            let source = HostBuffer::from_slice(&count(1 << 30..(1 << 30) + lists.len)).unwrap();
-            let mut seen = HostBuffer::zeroed(lists.len).unwrap();
-            remote.get_spans(&mut seen, &lists.spans).wait().unwrap();
-            remote.put_spans(&source, &lists.spans).wait().unwrap();
-            grant.revoke().wait().unwrap();
-            let (mut got, mut put) = (vec![0; lists.len], count(0..lists.len));
-            for (local, position) in lists.moves() {
-                (got[local], put[position]) = (position as u32, source[local]);
-            }
-            assert!(seen[..] == got && window.read(..).unwrap()[..] == put);
+            lists.exchange(&comms, 1, counting(lists.len), on_host, from_host);
         }
     }
 }

@@ -3,15 +3,13 @@
 use std::time::Duration;
 
 use cudarc::driver::CudaContext;
-use fanfold::{
-    Access, Communicator, DeviceBuffer, Ending, Error, Gpu, HostBuffer, Span, Window, WindowError,
-};
+use fanfold::{Access, Communicator, DeviceBuffer, Ending, Error, Gpu, Span, Window, WindowError};
 use fanfold_tests::driver::{self, StandIn};
 use fanfold_tests::polling::{Fate, Polled, at_each_yield_point, until};
 use rustix::process::Signal;
 
 use crate::abandoned::abandon;
-use crate::accesses::Lists;
+use crate::accesses::{Lists, from_host, on_host};
 use crate::processes::{receive_ticket, send_ticket, signal, with_child};
 use crate::{count, counting, hold, refusal, transports, worlds};
 
@@ -31,31 +29,10 @@ fn counting_on(gpu: &Gpu, len: usize) -> Window<DeviceBuffer<u32>> {
     Window::new(on(gpu, &count(0..len))).unwrap()
 }
 
-/// Gets and then puts the spans of some lists, and checks both ends.
-macro_rules! exchange {
-    ($comms:expr, $holder:expr, $lists:expr, $window:expr, $make:expr, $read:expr) => {{
-        let (lists, window) = ($lists, $window);
-        let grant = window.grant_pages(lists.pages.clone(), Access::Write).unwrap();
-        let remote = hold($comms, $holder, &grant);
-        let (values, mut got, mut put) =
-            (count(1 << 30..(1 << 30) + lists.len), vec![0; lists.len], count(0..lists.len));
-        let (source, mut seen) = ($make(&values), $make(&got));
-        remote.get_spans(&mut seen, &lists.spans).wait().unwrap();
-        remote.put_spans(&source, &lists.spans).wait().unwrap();
-        grant.revoke().wait().unwrap();
-        for (local, position) in lists.moves() {
-            (got[local], put[position]) = (position as u32, values[local]);
-        }
-        assert!($read(&seen) == got && window.read(..).unwrap().to_vec().unwrap() == put);
-    }};
-}
-
 #[test]
 fn lists_move_between_every_kind_of_memory() {
     let (own, near, far) = (gpu(0), gpu(1), gpu(StandIn::pair()[0].0));
-    let on_host = |values: &[u32]| HostBuffer::from_slice(values).unwrap();
-    let (from_host, from_device) =
-        (|host: &HostBuffer<u32>| host.to_vec(), |device: &DeviceBuffer<u32>| device.to_vec().unwrap());
+    let from_device = |device: &DeviceBuffer<u32>| device.to_vec().unwrap();
     let long = Lists {
         pages: std::iter::once(3..LONG + 3).collect(),
         spans: vec![Span { local: 1, remote: 0, len: LONG }],
@@ -65,10 +42,10 @@ fn lists_move_between_every_kind_of_memory() {
     for comms in worlds(2).take(2) {
         for (lists, holder) in lists.iter().flat_map(|lists| [(lists, 0), (lists, 1)]) {
             let window = || counting_on(&own, lists.len);
-            exchange!(&comms, holder, lists, window(), on_host, from_host);
-            exchange!(&comms, holder, lists, counting(lists.len), |values| on(&near, values), from_device);
+            lists.exchange(&comms, holder, window(), on_host, from_host);
+            lists.exchange(&comms, holder, counting(lists.len), |values| on(&near, values), from_device);
             for data in [&near, &far] {
-                exchange!(&comms, holder, lists, window(), |values| on(data, values), from_device);
+                lists.exchange(&comms, holder, window(), |values| on(data, values), from_device);
             }
         }
     }
