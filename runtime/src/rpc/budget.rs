@@ -58,8 +58,8 @@ impl Budget {
         Share { budget: self, id }
     }
 
-    /// Waits until call `id` is admitted, and takes `bytes`.
-    pub async fn take(self: Arc<Self>, id: u64, bytes: usize) -> Share {
+    /// Waits until call `id` is admitted, and takes what `bytes` then says.
+    pub async fn take(self: Arc<Self>, id: u64, bytes: impl FnOnce() -> usize) -> Share {
         let mut share = self.share(id);
         let admitted = poll_fn(|cx| {
             let mut books = share.budget.books.lock();
@@ -71,7 +71,7 @@ impl Budget {
             }
         });
         admitted.await;
-        share.resize(bytes);
+        share.resize(bytes());
         share
     }
 
@@ -102,7 +102,12 @@ impl Share {
     }
 
     /// Runs `handler`, and gives the bytes back if it is parked, by the clock of `runtime`.
-    pub async fn unless_parked<T>(&mut self, runtime: &Handle, handler: impl Future<Output = T>) -> T {
+    pub async fn unless_parked<T>(
+        &mut self,
+        runtime: &Handle,
+        size: &ReplySize,
+        handler: impl Future<Output = T>,
+    ) -> T {
         let parked = async {
             let timer = {
                 let _entered = runtime.enter();
@@ -113,6 +118,7 @@ impl Share {
         match select(pin!(handler), pin!(parked)).await {
             Either::Left((outcome, _)) => outcome,
             Either::Right(((), handler)) => {
+                size.note_parked();
                 self.resize(0);
                 handler.await
             }
@@ -127,8 +133,16 @@ impl Drop for Share {
 }
 
 /// About the size of a method's largest recent reply. It stands in for the next, which is known too late.
-#[derive(Default)]
 pub struct ReplySize(AtomicUsize);
+
+/// Until a method has replied, each of its calls takes as large a share as any can.
+const UNKNOWN: usize = usize::MAX;
+
+impl Default for ReplySize {
+    fn default() -> Self {
+        Self(UNKNOWN.into())
+    }
+}
 
 impl ReplySize {
     /// `None` if it is likely to be small.
@@ -137,7 +151,15 @@ impl ReplySize {
     }
 
     pub fn learn(&self, bytes: usize) {
-        let before = self.0.load(Ordering::Relaxed);
-        self.0.store(bytes.max(before - before / 16), Ordering::Relaxed);
+        let recent = match self.0.load(Ordering::Relaxed) {
+            UNKNOWN => 0,
+            before => before - before / 16,
+        };
+        self.0.store(bytes.max(recent), Ordering::Relaxed);
+    }
+
+    /// A method whose handlers wait may not reply for long, and its calls must not start a few at a time.
+    fn note_parked(&self) {
+        _ = self.0.compare_exchange(UNKNOWN, 0, Ordering::Relaxed, Ordering::Relaxed);
     }
 }

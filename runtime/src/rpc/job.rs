@@ -144,9 +144,10 @@ impl Job {
         let (id, caller, route) = (self.id, self.context.caller.clone(), self.route.clone());
         let ((argument, argument_share), context) = (self.receive().await?, self.context.clone());
         let work = async move {
+            let (size, budget) = (&route.reply_size, || caller.budgets(route.name).replies);
             // Only here has it seen the replies of the calls that came with it.
-            let mut share = match route.reply_size.expected() {
-                Some(bytes) => Some(Box::pin(caller.budgets(route.name).replies.take(id, bytes)).await),
+            let mut share = match size.expected() {
+                Some(_) => Some(Box::pin(budget().take(id, || size.expected().unwrap_or(0))).await),
                 None => None,
             };
             let encode =
@@ -154,14 +155,12 @@ impl Job {
             let (handler, clock) =
                 (start(argument, context, handler)?.map(encode), caller.party.comm.node().runtime());
             let reply = match &mut share {
-                Some(share) => Box::pin(share.unless_parked(clock, handler)).await?,
+                Some(share) => Box::pin(share.unless_parked(clock, size, handler)).await?,
                 None => handler.await?,
             };
             if share.is_some() || reply.len_bytes() > MOST_INLINE_BYTES {
-                route.reply_size.learn(reply.len_bytes());
-                share
-                    .get_or_insert_with(|| caller.budgets(route.name).replies.share(id))
-                    .resize(reply.len_bytes());
+                size.learn(reply.len_bytes());
+                share.get_or_insert_with(|| budget().share(id)).resize(reply.len_bytes());
             }
             Ok((reply, share))
         };
@@ -214,8 +213,8 @@ impl Job {
             return Ok((argument, None));
         }
         let share = Box::pin(async {
-            let share =
-                caller.budgets(self.route.name).arguments.take(self.id, argument.len_bytes() as usize).await;
+            let budget = caller.budgets(self.route.name).arguments;
+            let share = budget.take(self.id, || argument.len_bytes() as usize).await;
             argument.receive(&caller.party, argument_lane(self.id), caller.shared.gpu.as_ref()).await?;
             Ok(share)
         });

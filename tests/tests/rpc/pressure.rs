@@ -1,6 +1,7 @@
 //! A slow end holds the other back, and memory stays bounded.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
 
 use fanfold::HostBuffer;
@@ -14,7 +15,7 @@ use tokio::sync::Barrier;
 use tower::ServiceExt;
 
 use crate::service::*;
-use crate::stage::{Server, play_role, settings, signal, until_running, with_servers};
+use crate::stage::{Server, client_of, play_role, signal, until_running, with_servers};
 
 const A_WHILE: Duration = Duration::from_millis(50);
 
@@ -49,6 +50,28 @@ fn a_client_that_never_reads_costs_little_memory_and_holds_up_nobody() {
 }
 
 #[test]
+fn the_first_calls_of_a_method_are_within_its_budget_too() {
+    const FETCH: Method<(), HostBuffer<u32>> = Method::new("fetch");
+    static FETCHED: AtomicUsize = AtomicUsize::new(0);
+    run(async {
+        let router = router().route(FETCH, async |(), _| {
+            // The other handlers get to start before any reply has shown its size.
+            tokio::task::yield_now().await;
+            FETCHED.fetch_add(1, SeqCst);
+            Ok(ramp(0, 1 << 20))
+        });
+        let client = client_of("tcp", router).await;
+        let unread = launch((0..60).map(|_| client.call(FETCH, &())));
+        client.call(ADD, &(1, 2)).await.unwrap();
+        tokio::time::sleep(4 * A_WHILE).await;
+        assert!(FETCHED.load(SeqCst) <= 24, "{FETCHED:?} replies of 4 MiB");
+        for call in unread {
+            assert_eq!(call.await.unwrap().len(), 1 << 20);
+        }
+    });
+}
+
+#[test]
 fn large_arguments_wait_at_the_client_while_the_server_holds_many() {
     play_role();
     let server = Server::start("tcp", "threads", "127.0.0.1:0");
@@ -74,9 +97,7 @@ fn parked_handlers_and_unread_replies_keep_no_other_call_waiting() {
             }
             weights()
         });
-        let endpoint = settings("tcp").bind("127.0.0.1:0").await.unwrap();
-        tokio::spawn(router.serve(&endpoint));
-        let client = settings("tcp").dial(endpoint.address()).await.unwrap().client();
+        let client = client_of("tcp", router).await;
         let _unread = launch((0..12).map(|_| client.call(MAKE, &(3 << 20))));
         client.call(GATHER, &false).await.unwrap();
         try_join_all((0..20).map(|_| client.call(GATHER, &true).map_ok(drop))).await.unwrap();
