@@ -28,9 +28,11 @@ pub enum Stage {
     /// Too many calls are in flight.
     #[default]
     Queued,
+    /// It has been given a place, and has not been polled since.
+    Summoned,
     Admitted,
     Sent,
-    /// The server's last letter has come.
+    /// The server's last letter has come, or it was overdue before it was admitted.
     Ended,
 }
 
@@ -53,6 +55,14 @@ pub struct Slot {
 }
 
 impl Slot {
+    /// Takes the place that a queued call has been given. Returns whether its wait is over.
+    pub fn leave_queue(&mut self) -> bool {
+        if self.stage == Stage::Summoned {
+            self.stage = Stage::Admitted;
+        }
+        self.stage != Stage::Queued
+    }
+
     /// Whether the server may have refused the call before its messages came.
     fn has_stranded_messages(&self) -> bool {
         self.has_messages && self.failure.is_some()
@@ -136,7 +146,7 @@ impl Exchange {
         slot.deadline.inspect(|&deadline| _ = self.deadlines.remove(&(deadline, id)));
         match slot.stage {
             Stage::Queued => _ = self.queued.remove(&id),
-            Stage::Admitted => self.admit_next(),
+            Stage::Summoned | Stage::Admitted => self.admit_next(),
             Stage::Ended if slot.has_had_messages => self.letterbox.discard(reply_lane(id)),
             Stage::Sent | Stage::Ended => {}
         }
@@ -266,7 +276,7 @@ impl Exchange {
     fn admit_next(&mut self) {
         match self.queued.pop_first().and_then(|id| self.slots.get_mut(&id)) {
             Some(slot) => {
-                slot.stage = Stage::Admitted;
+                slot.stage = Stage::Summoned;
                 self.woken.extend(slot.waker.take());
             }
             None => {
@@ -311,10 +321,21 @@ impl Exchange {
         let Some(slot) = self.slots.get_mut(&id).filter(|slot| slot.stage != Stage::Ended) else { return };
         slot.is_overdue = true;
         self.woken.extend(slot.waker.take());
-        // The handler stops even if the call is not polled.
-        if slot.stage == Stage::Sent && !slot.is_sending {
-            self.outbox.say(&Request::Cancel { id });
-            self.outbox.flush();
+        // The handler stops and the place is passed on even if the call is not polled.
+        match slot.stage {
+            Stage::Queued => {
+                slot.stage = Stage::Ended;
+                self.queued.remove(&id);
+            }
+            Stage::Summoned => {
+                slot.stage = Stage::Ended;
+                self.admit_next();
+            }
+            Stage::Sent if !slot.is_sending => {
+                self.outbox.say(&Request::Cancel { id });
+                self.outbox.flush();
+            }
+            Stage::Admitted | Stage::Sent | Stage::Ended => {}
         }
     }
 }

@@ -128,7 +128,7 @@ impl Ongoing {
         let (id, is_admitted) = self.line.with(|exchange| exchange.enter(deadline));
         self.id = Some(id);
         if !is_admitted {
-            self.until(id, |slot| (slot.is_overdue || slot.stage != Stage::Queued).then_some(())).await?;
+            self.until(id, |slot| slot.leave_queue().then_some(())).await?;
         }
         let time_left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
         let Some(mut argument) = self.argument.take().filter(|_| time_left != Some(Duration::ZERO)) else {

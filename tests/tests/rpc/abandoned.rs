@@ -42,6 +42,17 @@ fn a_leaked_call_ends_at_its_deadline() {
 }
 
 #[test]
+fn a_call_that_is_leaked_while_it_waits_for_room_keeps_no_place() {
+    with_servers(async |client, _| {
+        let hanging = launch((0..MAX_CALLS).map(|_| client.call(HANG, &ramp(0, 1))));
+        let hurried = client.with_timeout(Duration::from_millis(200));
+        std::mem::forget(launch((0..MAX_CALLS).map(|_| hurried.call(ADD, &(1, 2)))));
+        drop(hanging);
+        assert_eq!(client.with_timeout(Duration::from_secs(10)).call(ADD, &(3, 4)).await, Ok(7));
+    });
+}
+
+#[test]
 fn a_call_abandoned_at_any_point_harms_no_other() {
     const LEN: usize = 300_000;
     with_servers(async |client, _| {
