@@ -20,7 +20,7 @@ use crate::{Data, DeviceBuffer, Gpu, HostBuffer};
 /// Up to this, copying a host buffer through the encoding is faster than moving it on its own.
 const MOST_ENCODED_BYTES: usize = 4 << 10;
 /// Bounds a letter's head. A value's further buffers are encoded with it.
-pub const MOST_ATTACHED: usize = 4096;
+const MOST_ATTACHED: usize = 4096;
 
 /// A buffer to be sent, as it was when its value was encoded.
 pub enum Departing {

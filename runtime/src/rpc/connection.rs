@@ -22,7 +22,8 @@ use tokio::sync::Semaphore;
 
 use super::MAX_CALLS;
 use super::account::{Account, Controls};
-use super::job::{Context, Job, panicked};
+use super::handler::Context;
+use super::job::{Job, panicked};
 use super::letter::{self, Malformed, Opening, Reply, Request, WINDOW_BYTES, argument_lane};
 use super::parcel::Incoming;
 use super::party::Party;

@@ -97,8 +97,8 @@ impl Exchange {
     pub fn new(desk: Desk, letterbox: Arc<Letterbox>, task: Waker) -> Self {
         Self {
             desk,
-            letterbox: letterbox.clone(),
             outbox: Outbox::new(letterbox.clone()),
+            letterbox,
             slots: FxHashMap::default(),
             next_id: 0,
             in_flight: 0,

@@ -37,6 +37,7 @@ mod client;
 pub(crate) mod codec;
 mod connection;
 mod exchange;
+mod handler;
 mod job;
 mod lender;
 mod letter;
@@ -54,7 +55,7 @@ use std::fmt;
 use std::marker::PhantomData;
 
 pub use self::client::{Call, Client, MethodService, ReplyStream};
-pub use self::job::{Context, Replies};
+pub use self::handler::{Context, Replies};
 pub use self::router::Router;
 pub use self::serve::{Callers, Serve};
 

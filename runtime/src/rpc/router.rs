@@ -14,7 +14,8 @@ use serde::de::DeserializeOwned;
 use tower_service::Service;
 
 use super::budget::ReplySize;
-use super::job::{Context, Job, Replies, failed};
+use super::handler::{Context, Replies};
+use super::job::{Job, failed};
 use super::pace::Pace;
 use super::serve::{Callers, Serve};
 use super::{BoxError, DEFAULT_LIMIT_BYTES, Method, Streaming};

@@ -1,7 +1,8 @@
 //! How the user's serde values are encoded: each value is a [`Tag`] and then its contents.
 //!
 //! The two ends are built apart, so an encoding must describe itself, or a value of the wrong type would
-//! decode as nonsense. CBOR and MessagePack do, but deliver `Some(None)` and `Some(())` as `None`.
+//! decode as nonsense. Postcard does not, so it could not match fields by name either, or take `flatten` and
+//! tagged enums. CBOR and MessagePack do, but deliver `Some(None)` and `Some(())` as `None`.
 //!
 //! Numbers are little-endian. A struct is a map from its fields' names. A variant is its name, or a map from
 //! that to its contents.
