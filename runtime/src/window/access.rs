@@ -127,9 +127,8 @@ impl<'a, T: Element> Transfer<'a, T> {
             local_runs.push(run_of::<T>(span.local, span.len, len).map_err(outside)?);
             runs.push(granted_run::<T>(held, span.remote, span.len)?);
         }
-        let (name, bytes) = (if direction == Direction::Put { "put" } else { "get" }, || {
-            spans.iter().map(|span| span.len * size_of::<T>()).sum()
-        });
+        let name = if direction == Direction::Put { "put" } else { "get" };
+        let bytes = || spans.iter().map(|span| span.len * size_of::<T>()).sum();
         observe::watch(|| activity(name, held, bytes()), held.transfer(direction, local, local_runs, runs))
             .await
     }

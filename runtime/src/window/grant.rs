@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use fanfold_actors::pipeline::reach::{Ending, Granted, Held, Notice, Party, Voucher};
 use fanfold_core::{Element, Result};
+use futures::TryFutureExt;
 use serde::{Deserialize, Serialize};
 
 use super::Remote;
@@ -97,7 +98,8 @@ impl<T: Element> Grant<T> {
 
     /// Ends the grant at once, unless it has ended, and resolves like [`Self::returned`].
     ///
-    /// An access that is under way fails, and what it was to write is unspecified.
+    /// An access that is under way fails, and what it was to write is unspecified. The grant has ended
+    /// even if the future is dropped.
     pub fn revoke(&self) -> Steps<'_, Ending> {
         self.0.end(Ending::Revoked);
         self.returned()
@@ -131,15 +133,14 @@ impl Communicator {
     }
 
     /// Opens a ticket that a rank of this communicator made for this one. It takes one round trip.
+    ///
+    /// If the future is dropped, the ticket can still be opened.
     pub fn open<T: Element>(&self, ticket: &Ticket<T>) -> Steps<'_, Remote<T>> {
         self.open_from(self.party(ticket.voucher.owner), ticket)
     }
 
     fn open_from<T: Element>(&self, owner: Party, ticket: &Ticket<T>) -> Steps<'_, Remote<T>> {
-        let voucher = ticket.voucher;
-        Steps::new(
-            async move { Held::open(self.lane.node(), owner, voucher, T::TYPE).await.map(Remote::new) },
-        )
+        Steps::new(Held::open(self.lane.node(), owner, ticket.voucher, T::TYPE).map_ok(Remote::new))
     }
 
     fn party(&self, rank: usize) -> Party {
@@ -153,7 +154,7 @@ impl Peer {
         grant.ticket(&self.comm, self.party(self.other()))
     }
 
-    /// Opens a ticket that this peer made on this connection. It takes one round trip.
+    /// Opens a ticket that this peer made on this connection, as [`Communicator::open`] does.
     pub fn open<T: Element>(&self, ticket: &Ticket<T>) -> Steps<'_, Remote<T>> {
         self.comm.open_from(self.party(ticket.voucher.owner), ticket)
     }

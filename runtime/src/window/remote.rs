@@ -107,6 +107,8 @@ impl<T: Element> Remote<T> {
 
     /// Gives the grant up, for this handle and every other of the same holder. Merely dropping a handle
     /// does not, since its ticket can be opened again.
+    ///
+    /// If the future is dropped, the grant may or may not have been given up.
     pub fn finish(self) -> Steps<'static, ()> {
         Steps::new(async move { self.held.finish().await })
     }

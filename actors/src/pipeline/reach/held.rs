@@ -12,7 +12,7 @@ use super::runs::{Pages, Runs};
 use super::staging::OnDevice;
 use super::there::There;
 use super::visit::Doorway;
-use super::{Party, Reach, WORD, serve};
+use super::{Party, Reach, WORD};
 use crate::gpu::DeviceRegion;
 use crate::pipeline::Node;
 use crate::pipeline::stepper::QUOTA_BYTES;
@@ -113,12 +113,6 @@ impl Held {
         self.len_bytes
     }
 
-    /// Whether it is granted for writing.
-    #[inline]
-    pub fn is_writable(&self) -> bool {
-        self.is_writable
-    }
-
     /// The owner's node and rank, unless it is this one.
     pub fn owner(&self) -> Option<(&Node, usize)> {
         let Owner::There(there) = &self.owner else { return None };
@@ -167,7 +161,7 @@ impl Held {
                 copy_with(Place::Host(doorway.window), pages.translate(runs), Some(doorway)).await
             }
             (None, Owner::Here(granted, holder)) => {
-                let (claim, runs) = serve::locate(granted, *holder, runs, direction == Direction::Put)?;
+                let (claim, runs) = granted.locate(*holder, runs, direction == Direction::Put)?;
                 let window = claim.on_device().expect("host memory is mapped");
                 // Or the future would keep the pages if it were leaked.
                 drop(claim);
@@ -193,7 +187,7 @@ impl Held {
             return Ok(before);
         }
         match &self.owner {
-            Owner::Here(granted, holder) => serve::change(granted, *holder, at, atomic).await,
+            Owner::Here(granted, holder) => granted.change(*holder, at, atomic).await,
             Owner::There(there) => {
                 there.ask_for_word(Verb::Atomic(at, atomic)).await.map_err(|cause| self.blame(cause))
             }

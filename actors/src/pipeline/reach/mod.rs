@@ -6,6 +6,7 @@
 //! enough. Any other access is a conversation of its own, a **pipe**, which the owner's control thread serves.
 
 mod cards;
+mod flow;
 mod granted;
 mod held;
 mod ledger;
@@ -194,8 +195,4 @@ fn sleep(runtime: &Handle, duration: Duration) -> tokio::time::Sleep {
 
 fn random() -> u64 {
     RandomState::new().hash_one(std::process::id())
-}
-
-fn misaligned() -> Error {
-    Error::Unsupported { problem: "an atomic needs a window of 64-bit integers".into() }
 }

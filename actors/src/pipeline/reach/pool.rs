@@ -69,7 +69,7 @@ impl Pool {
     }
 
     /// Claims `runs`, unless they overlap a claim or each other and one of the two is for writing.
-    pub fn claim(self: &Arc<Self>, runs: Runs, is_writable: bool) -> Result<Arc<Claim>> {
+    pub(super) fn claim(self: &Arc<Self>, runs: Runs, is_writable: bool) -> Result<Arc<Claim>> {
         let (size, len) = (self.dtype.size(), self.len_bytes());
         if let Some(run) = runs.list().iter().find(|run| run.end() > len) {
             return Err(Error::Range { start: run.offset / size, end: run.end() / size, len: len / size });
@@ -104,6 +104,12 @@ impl Claim {
 
     fn first(&self) -> Run {
         self.runs.list().first().copied().unwrap_or(Run { offset: 0, len: 0 })
+    }
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        self.pool.ledger.lock().leave(self.runs.list(), self.is_writable);
     }
 }
 
@@ -164,11 +170,5 @@ impl Guard {
     pub fn region(&self) -> Result<DeviceRegion> {
         let region = self.0.on_device().expect("only device memory has regions").held()?;
         region.part(self.0.first().offset..self.0.first().end())
-    }
-}
-
-impl Drop for Claim {
-    fn drop(&mut self) {
-        self.pool.ledger.lock().leave(self.runs.list(), self.is_writable);
     }
 }

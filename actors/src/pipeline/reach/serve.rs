@@ -1,11 +1,10 @@
 //! The owner's side of an access. Each is a task on the control thread, so the application need not poll.
 
 use std::pin::pin;
-use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use fanfold_core::{DataType, Error, Result, View, ViewMut, WindowError};
+use fanfold_core::{DataType, Error, Result, WindowError};
 use futures::FutureExt;
 use futures::future::maybe_done;
 use tokio::sync::mpsc;
@@ -13,14 +12,10 @@ use tokio::sync::mpsc;
 use super::granted::{Granted, HolderId};
 use super::near::Location;
 use super::pipe::Pipe;
-use super::place::{Place, copy};
-use super::pool::Claim;
-use super::request::{Atomic, LONGEST_REQUEST_BYTES, Means, Opened, Request, UNASKED_BYTES, Verb, Way};
-use super::runs::{Run, Runs};
+use super::request::{LONGEST_REQUEST_BYTES, Means, Opened, Request, UNASKED_BYTES, Verb, Way};
 use super::staging::{OnDevice, copy_between};
 use super::{Reach, WORD};
 use crate::clock::Clock;
-use crate::control;
 use crate::nic::Knock;
 use crate::pipeline::Node;
 use crate::pipeline::device::{Fallback, PROCESS, log_fallback};
@@ -101,7 +96,7 @@ impl Access<'_> {
                 return self.pipe.write_all(&answer).await;
             }
             Verb::Get(runs) => {
-                let (claim, runs) = locate(&granted, Some(holder), runs, false)?;
+                let (claim, runs) = granted.locate(Some(holder), runs, false)?;
                 self.expect(runs.bytes().max(1), 0);
                 return match runs.bytes() {
                     0 => self.pipe.write_all(&[0]).await,
@@ -109,7 +104,7 @@ impl Access<'_> {
                 };
             }
             Verb::Put(runs) => {
-                let (claim, runs) = locate(&granted, Some(holder), runs, true)?;
+                let (claim, runs) = granted.locate(Some(holder), runs, true)?;
                 let is_asked_for = runs.bytes() > UNASKED_BYTES;
                 self.expect(WORD * (1 + usize::from(is_asked_for)), runs.bytes());
                 let put = async {
@@ -123,7 +118,7 @@ impl Access<'_> {
                 return self.pipe.write_word(0).await;
             }
             Verb::Fetch { data, from, to } => {
-                let (claim, to) = locate(&granted, Some(holder), to, true)?;
+                let (claim, to) = granted.locate(Some(holder), to, true)?;
                 let window = claim.on_device().ok_or_else(|| self.garbled("the window is on no GPU"))?;
                 match data.0.open(window.gpu()) {
                     Ok(data) => {
@@ -139,7 +134,7 @@ impl Access<'_> {
                     }
                 }
             }
-            Verb::Atomic(at, atomic) => change(&granted, Some(holder), at, atomic).await?,
+            Verb::Atomic(at, atomic) => granted.change(Some(holder), at, atomic).await?,
             Verb::Notify(value) => return self.tell(|answer| granted.notify(holder, value, answer)).await,
             Verb::Finish => return self.tell(|answer| granted.dismiss(holder, None, answer)).await,
         };
@@ -207,55 +202,4 @@ async fn open(granted: &Granted, holder: HolderId, dtype: DataType, means: Means
         _ => Way::Served,
     };
     Ok(Opened { len_bytes: granted.len_bytes(), is_writable: granted.is_writable, way })
-}
-
-/// Checks an access, and returns the claim to make it under and where its runs are in the window.
-pub fn locate(
-    granted: &Granted,
-    holder: Option<HolderId>,
-    runs: Runs,
-    writes: bool,
-) -> Result<(Arc<Claim>, Runs)> {
-    let claim = granted.claim(holder)?;
-    if writes && !granted.is_writable {
-        return Err(WindowError::ReadOnly.into());
-    }
-    let (size, len) = (claim.pool.dtype().size(), granted.len_bytes());
-    if let Some(run) = runs.list().iter().find(|run| run.end() > len) {
-        return Err(WindowError::OutOfRange {
-            start: run.offset / size,
-            end: run.end() / size,
-            len: len / size,
-        }
-        .into());
-    }
-    Ok((claim, granted.pages.translate(runs)))
-}
-
-/// Applies an atomic. On the host it is the processor's own, as a holder that maps the window uses.
-pub async fn change(granted: &Granted, holder: Option<HolderId>, at: usize, atomic: Atomic) -> Result<u64> {
-    let (claim, runs) = locate(granted, holder, Run { offset: at, len: WORD }.into(), true)?;
-    let &[run] = runs.list() else { return Err(super::misaligned()) };
-    if let Place::Host(window) = claim.place() {
-        return window.word(run.offset).map(|word| atomic.apply(word)).ok_or_else(super::misaligned);
-    }
-    // As a task, it cannot be abandoned between its read and its write.
-    let task = control::runtime()?.spawn(change_on_device(claim, runs, atomic));
-    task.await.map_err(|cause| Error::system("change a word on a GPU", cause))?
-}
-
-async fn change_on_device(claim: Arc<Claim>, runs: Runs, atomic: Atomic) -> Result<u64> {
-    let _alone = claim.pool.atomics.lock().await;
-    let (window, whole) = (claim.place(), Runs::from(Run { offset: 0, len: WORD }));
-    let mut held = [0u64];
-    let host = Place::Host(ViewMut::from(&mut held[..]).into());
-    copy((&window, runs.cursor()), (&host, whole.cursor()), WORD, || Ok(())).await?;
-    let word = AtomicU64::new(held[0]);
-    atomic.apply(&word);
-    let changed = [word.into_inner()];
-    if changed != held {
-        let host = Place::Host(View::from(&changed[..]).into());
-        copy((&host, whole.cursor()), (&window, runs.cursor()), WORD, || Ok(())).await?;
-    }
-    Ok(held[0])
 }

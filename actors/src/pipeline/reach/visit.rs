@@ -137,8 +137,12 @@ pub struct Visitor {
     gates: Mutex<Gates>,
 }
 
-/// Pages, and the gates in them that are free, each with its offset in the heap.
-type Gates = (Vec<HostBytes>, Vec<(GatePointer, u64)>);
+#[derive(Default)]
+struct Gates {
+    pages: Vec<HostBytes>,
+    /// Each with its offset in the heap.
+    free: Vec<(GatePointer, u64)>,
+}
 
 /// Every visitor that may still hold its token.
 static VISITORS: Mutex<Vec<Arc<Visitor>>> = Mutex::new(Vec::new());
@@ -167,7 +171,7 @@ impl Visitor {
     /// Opens a gate for `key`.
     pub fn admit(self: Arc<Self>, key: u64) -> Result<Entrance> {
         let mut gates = self.gates.lock();
-        let (pages, free) = &mut *gates;
+        let Gates { pages, free } = &mut *gates;
         if free.is_empty() {
             let mut page = HostBytes::zeroed(GATES_PER_PAGE, size_of::<Gate>())?;
             let mut bytes = Buffers::in_place(page.borrow_mut(0..page.len()));
@@ -221,6 +225,6 @@ impl Entrance {
 
 impl Drop for Entrance {
     fn drop(&mut self) {
-        self.visitor.gates.lock().1.push((self.gate, self.offset));
+        self.visitor.gates.lock().free.push((self.gate, self.offset));
     }
 }

@@ -117,7 +117,7 @@ impl Granted {
     }
 
     /// Resolves when the grant has ended.
-    pub async fn ended(&self) {
+    pub(crate) async fn ended(&self) {
         self.until(|state| state.ending.as_ref().map(drop)).await
     }
 

@@ -3,6 +3,7 @@
 //! A grant **ends** at once, after which no access begins. Its pages come **back** later, when the last
 //! access that had begun is over, and only then is its claim let go.
 
+mod access;
 mod ending;
 
 use std::collections::VecDeque;
@@ -167,11 +168,9 @@ impl Granted {
         if known.is_none() {
             state.entrances.push((holder, Visitor::find(token).admit(self.id)?));
         }
-        state
-            .holders
-            .iter_mut()
-            .filter(|known| Some(known.id) == holder && known.lent.is_none())
-            .for_each(|known| known.vigil = None);
+        if let Some(holder) = holder.map(|id| state.holder(id)).filter(|holder| holder.lent.is_none()) {
+            holder.vigil = None;
+        }
         Ok(then(&state.entrances[index].1))
     }
 
@@ -226,15 +225,13 @@ impl Granted {
         cause: Option<&Error>,
         answer: impl FnOnce(),
     ) -> Result<()> {
-        let mut guard = self.open_state(Some(id))?;
-        let state = &mut *guard;
-        for holder in state.holders.iter_mut().filter(|holder| holder.id == id) {
-            holder.is_active = false;
-            holder.shut_out();
-            if let Some(cause) = cause.map(|cause| holder.party.blame(cause.clone())) {
-                state.lost.get_or_insert_with(|| cause.clone());
-                state.notices.push_back(Err(cause.into()));
-            }
+        let mut state = self.open_state(Some(id))?;
+        let holder = state.holder(id);
+        holder.is_active = false;
+        holder.shut_out();
+        if let Some(cause) = cause.map(|cause| holder.party.blame(cause.clone())) {
+            state.lost.get_or_insert_with(|| cause.clone());
+            state.notices.push_back(Err(cause.into()));
         }
         state.entrances.iter().filter(|(holder, _)| *holder == Some(id)).for_each(|(_, gate)| gate.shut());
         answer();
@@ -244,7 +241,7 @@ impl Granted {
                 Some(Error::Closed) => Ending::Revoked,
                 Some(cause) => Ending::HolderGone(cause),
             };
-            self.end_in(guard, ending);
+            self.end_in(state, ending);
         } else {
             self.changed.notify_waiters();
         }
