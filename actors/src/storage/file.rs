@@ -1,56 +1,20 @@
 //! An open file, and the route that its bytes take.
 
-use std::fmt::{self, Display};
+use std::fmt::Display;
 use std::fs::{File, OpenOptions};
 use std::io;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock, Weak};
+use std::time::Duration;
 
 use fanfold_core::{Error, Result};
 use fanfold_gpu::{Device, cufile};
 use parking_lot::Mutex;
-use serde::Serialize;
 
 use super::cache::Cached;
-use super::uring_refusal;
-
-/// How a file's bytes reach memory.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[non_exhaustive]
-pub enum Route {
-    /// GPUDirect Storage, between the disk and a GPU. It is never cuFile's compatibility mode.
-    CuFile,
-    /// io_uring with `O_DIRECT`, and pinned chunks on the way to or from a GPU.
-    Uring,
-    /// `pread` and `pwrite` through the page cache.
-    Plain,
-}
-
-/// The route that a file takes, and why.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
-pub struct Choice {
-    /// The route of large transfers that are not served from the page cache.
-    pub route: Route,
-    /// Why it was chosen, or a faster one was not.
-    pub reason: String,
-}
-
-impl Display for Route {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::CuFile => "cuFile",
-            Self::Uring => "io_uring with O_DIRECT",
-            Self::Plain => "plain reads and writes",
-        })
-    }
-}
-
-impl Display for Choice {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} ({})", self.route, self.reason)
-    }
-}
+use super::thread::run;
+use super::{Choice, Route, uring_refusal};
 
 /// What a file is opened for.
 #[derive(Clone, Copy, Debug, Default)]
@@ -227,7 +191,22 @@ impl OpenFile {
         }
     }
 
-    pub(super) fn has_strays(&self) -> bool {
+    /// Waits for the pieces of dropped writes, which could otherwise land on top of a later one.
+    pub async fn settle(self: &Arc<Self>) -> Result<()> {
+        if !self.has_strays() {
+            return Ok(());
+        }
+        let file = Arc::clone(self);
+        run(async move || {
+            while file.has_strays() {
+                tokio::time::sleep(Duration::from_millis(1)).await;
+            }
+            Ok(())
+        })
+        .await
+    }
+
+    fn has_strays(&self) -> bool {
         let mut strays = self.strays.lock();
         strays.retain(|write| write.strong_count() > 0);
         !strays.is_empty()

@@ -13,13 +13,15 @@ mod file;
 mod held;
 mod piece;
 mod place;
+mod route;
 mod runs;
 mod staging;
 mod thread;
 mod transfer;
 
-pub use self::file::{Access, Choice, OpenFile, Route, file_error};
+pub use self::file::{Access, OpenFile, file_error};
 pub use self::place::Place;
+pub use self::route::{Choice, Route};
 pub use self::runs::Runs;
 pub use self::thread::{blocking, uring_refusal};
 pub use self::transfer::{Span, read, write};

@@ -3,7 +3,6 @@
 
 use std::sync::Arc;
 use std::task::Poll;
-use std::time::Duration;
 
 use fanfold_core::{Error, Result};
 use futures::future::BoxFuture;
@@ -47,6 +46,12 @@ pub async fn write(mut spans: Vec<Span<'_>>) -> Result<()> {
 enum Lent {
     Host(Held),
     Device(Vec<LentRegion>),
+}
+
+/// What a piece is written from.
+enum Source {
+    Lent(Lent),
+    Staged(Chunk),
 }
 
 type Landing = (Cut, Result<Option<Parked>>);
@@ -137,14 +142,14 @@ impl<'t, 'a> Transfer<'t, 'a> {
     async fn send_write(&mut self, cut: Cut, writing: Arc<()>) -> Result<()> {
         let piece = cut.piece.clone();
         let source = match self.lend(&cut)? {
-            Some(lent) => Ok(lent),
-            None => Err(self.copy_to_chunk(&cut).await?),
+            Some(lent) => Source::Lent(lent),
+            None => Source::Staged(self.copy_to_chunk(&cut).await?),
         };
         let reply = run(async move || {
             let outcome = match source {
-                Ok(Lent::Host(lent)) => piece.write_lent(lent).await,
-                Ok(Lent::Device(parts)) => device::write(piece, parts).await,
-                Err(chunk) => piece.write_staged(chunk).await,
+                Source::Lent(Lent::Host(lent)) => piece.write_lent(lent).await,
+                Source::Lent(Lent::Device(parts)) => device::write(piece, parts).await,
+                Source::Staged(chunk) => piece.write_staged(chunk).await,
             };
             drop(writing);
             outcome.map(|()| None)
@@ -240,23 +245,6 @@ impl Drop for Transfer<'_, '_> {
         if let Some(writing) = self.writing.as_ref().filter(|writing| Arc::strong_count(writing) > 1) {
             self.spans.iter().for_each(|span| span.file.add_stray(writing));
         }
-    }
-}
-
-impl OpenFile {
-    /// Waits for the pieces of dropped writes, which could otherwise land on top of a later one.
-    pub async fn settle(self: &Arc<Self>) -> Result<()> {
-        if !self.has_strays() {
-            return Ok(());
-        }
-        let file = Arc::clone(self);
-        run(async move || {
-            while file.has_strays() {
-                tokio::time::sleep(Duration::from_millis(1)).await;
-            }
-            Ok(())
-        })
-        .await
     }
 }
 

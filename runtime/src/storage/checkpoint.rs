@@ -1,10 +1,10 @@
 //! An open safetensors checkpoint.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::path::{Path, PathBuf};
 
-use fanfold_actors::storage::{Access, OpenFile, blocking};
+use fanfold_actors::storage::{Access, OpenFile};
 use fanfold_core::{Element, Result};
 
 use super::header::{Header, Metadata};
@@ -46,7 +46,7 @@ impl Checkpoint {
 
     fn start(path: PathBuf, route: Option<Route>) -> Transfer<'static, Self> {
         let access = Access { read: true, route, ..Access::default() };
-        let open = move || {
+        Transfer::blocking("open_checkpoint", move || {
             let mut found = find(&path);
             loop {
                 let opened = found.as_ref().map_err(Clone::clone).and_then(|found| Self::read(found, access));
@@ -56,8 +56,7 @@ impl Checkpoint {
                     _ => return opened,
                 }
             }
-        };
-        Transfer::new("open_checkpoint", 0, async { blocking(open).await })
+        })
     }
 
     fn read((path, index): &(PathBuf, Option<Index>), access: Access) -> Result<Self> {
@@ -87,18 +86,12 @@ impl Checkpoint {
         })?;
         let Header { metadata, mut tensors } = Header::read(&file)?;
         if let Some(names) = names {
-            tensors.retain(|(tensor, _)| names.binary_search(&tensor.name()).is_ok());
-            tensors.sort_unstable_by(|(one, _), (other, _)| one.name().cmp(other.name()));
-            let found = |index: usize| tensors.get(index).map(|(tensor, _)| tensor.name());
-            if let Some((_, name)) =
-                names.iter().enumerate().find(|&(index, &name)| found(index) != Some(name))
-            {
-                return Err(tensor_error(
-                    path,
-                    name,
-                    format_args!("is not there, though {} says so", self.path.display()),
-                ));
+            let present: BTreeSet<_> = tensors.iter().map(|(tensor, _)| tensor.name()).collect();
+            if let Some(name) = names.iter().find(|name| !present.contains(*name)) {
+                let problem = format!("is not there, though {} says so", self.path.display());
+                return Err(tensor_error(path, name, problem));
             }
+            tensors.retain(|(tensor, _)| names.binary_search(&tensor.name()).is_ok());
         }
         for (key, value) in metadata {
             self.metadata.entry(key).or_insert(value);

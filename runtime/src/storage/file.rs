@@ -47,11 +47,7 @@ impl Options {
     /// Opens the file at `path`.
     pub fn open(self, path: impl AsRef<Path>) -> Transfer<'static, File> {
         let path = path.as_ref().to_owned();
-        Transfer::new(
-            "open",
-            0,
-            async move { blocking(move || OpenFile::open(&path, self.0).map(File)).await },
-        )
+        Transfer::blocking("open", move || OpenFile::open(&path, self.0).map(File))
     }
 }
 
@@ -118,7 +114,7 @@ impl File {
     /// Its route to and from the memory of `gpu`.
     pub fn device_choice(&self, gpu: &Gpu) -> Transfer<'static, Choice> {
         let (file, device) = (Arc::clone(&self.0), gpu.actor().device());
-        Transfer::new("device_choice", 0, async move { blocking(move || file.device_choice(device)).await })
+        Transfer::blocking("device_choice", move || file.device_choice(device))
     }
 
     fn span<'a>(&'a self, place: Place<'a>, offset: u64) -> Span<'a> {

@@ -37,10 +37,10 @@ impl Index {
             let problem = format!("an index of {len} bytes is over the limit of {LARGEST_HEADER_BYTES}");
             return Ok(Err(file.error(problem)));
         }
-        Ok(Self::parse(path, &file, &read_bytes(&file, 0, len)?))
+        Ok(Self::parse(&file, &read_bytes(&file, 0, len)?))
     }
 
-    fn parse(path: &Path, file: &OpenFile, text: &[u8]) -> Result<Self> {
+    fn parse(file: &OpenFile, text: &[u8]) -> Result<Self> {
         let index: Self = serde_json::from_slice(text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text))
             .map_err(|cause| match other_format(text) {
                 Some(what) => file.error(what),
@@ -52,7 +52,7 @@ impl Index {
         };
         match index.weight_map.iter().find(|(_, name)| leaves(name)) {
             Some((tensor, name)) => Err(tensor_error(
-                path,
+                file.path(),
                 tensor,
                 format_args!("is said to be in {name:?}, outside the index's folder"),
             )),

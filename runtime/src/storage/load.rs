@@ -8,7 +8,8 @@ use fanfold_core::{DataType, Element, Result};
 use rustc_hash::FxBuildHasher;
 
 use super::checkpoint::Stored;
-use super::slabs::{Claim, Claimed, Work};
+use super::rounds::Work;
+use super::slabs::{Claim, Claimed};
 use super::tensor::tensor_error;
 use super::together::Team;
 use super::{Checkpoint, Shard, Transfer, add, target};

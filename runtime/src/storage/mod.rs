@@ -27,6 +27,7 @@ mod index;
 mod layout;
 mod load;
 mod probe;
+mod rounds;
 mod save;
 mod slabs;
 mod target;
@@ -37,8 +38,8 @@ use std::pin::Pin;
 use std::task::{Context, Poll};
 
 use fanfold_actors::observe::{self, Activity};
-use fanfold_actors::storage::Place;
 pub use fanfold_actors::storage::{Choice, Route};
+use fanfold_actors::storage::{Place, blocking};
 use fanfold_core::{Element, Error, Result};
 pub use safetensors::Dtype;
 
@@ -83,6 +84,13 @@ impl<'a, T> Transfer<'a, T> {
             self.0 = None;
         }
         polled
+    }
+}
+
+impl<T: Send + 'static> Transfer<'static, T> {
+    /// A call that is all done on a thread that may block.
+    fn blocking(name: &'static str, work: impl FnOnce() -> Result<T> + Send + 'static) -> Self {
+        Self::new(name, 0, async { blocking(work).await })
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use fanfold_actors::storage::{blocking, file_error, uring_refusal};
+use fanfold_actors::storage::{file_error, uring_refusal};
 use serde::Serialize;
 
 use super::{Choice, File, Transfer};
@@ -26,7 +26,7 @@ pub struct Probe {
 /// Finds the routes that files in `folder` take, by writing 2 MiB to a temporary file there.
 pub fn probe(folder: impl AsRef<Path>, gpu: Option<&Gpu>) -> Transfer<'static, Probe> {
     let (folder, gpu) = (folder.as_ref().to_owned(), gpu.cloned());
-    let trial = move || {
+    Transfer::blocking("probe", move || {
         let scratch =
             tempfile::NamedTempFile::with_prefix_in(".fanfold-probe", &folder).map_err(|cause| {
                 file_error(&folder, format_args!("no file can be made there: {}", cause.kind()))
@@ -42,6 +42,5 @@ pub fn probe(folder: impl AsRef<Path>, gpu: Option<&Gpu>) -> Transfer<'static, P
             host: file.choice(),
             device: gpu.map(on_device).transpose()?,
         })
-    };
-    Transfer::new("probe", 0, async { blocking(trial).await })
+    })
 }

@@ -9,7 +9,8 @@ use fanfold_core::{DataType, Element, Error, Result};
 use super::draft::Draft;
 use super::header::{METADATA_KEY, Metadata};
 use super::layout::{FileLayout, Holding, lay_out};
-use super::slabs::{Claimed, Work};
+use super::rounds::Work;
+use super::slabs::Claimed;
 use super::target::Target;
 use super::tensor::{dtype_of, tensor_error};
 use super::together::Team;
@@ -57,7 +58,8 @@ impl<'a> Save<'a> {
         shard: Shard,
         data: &'a (impl Data<T> + ?Sized),
     ) {
-        self.add(name, dtype_of(T::TYPE), shape, shard, T::TYPE, source(data));
+        let (dtype, element, place) = (dtype_of(T::TYPE), T::TYPE, source(data));
+        self.given.push(Given { name: name.into(), dtype, shape: shape.into(), shard, element, place });
     }
 
     /// Like [`Self::shard`], from the bytes of a tensor of any type, such as bool.
@@ -69,18 +71,7 @@ impl<'a> Save<'a> {
         shard: Shard,
         bytes: &'a (impl Data<u8> + ?Sized),
     ) {
-        self.add(name, dtype, shape, shard, DataType::U8, source(bytes));
-    }
-
-    fn add(
-        &mut self,
-        name: &str,
-        dtype: Dtype,
-        shape: &[usize],
-        shard: Shard,
-        element: DataType,
-        place: Result<Place<'a>>,
-    ) {
+        let (element, place) = (DataType::U8, source(bytes));
         self.given.push(Given { name: name.into(), dtype, shape: shape.into(), shard, element, place });
     }
 
@@ -142,13 +133,12 @@ impl<'a> Save<'a> {
 
         let (own_target, own_files) = (target.clone(), Arc::clone(&files));
         let begin = move || is_first.then(|| Draft::begin(&own_target, &own_files)).transpose();
-        let draft = blocking(begin).await;
-        team.agree(draft.as_ref().map(drop).map_err(Clone::clone)).await?;
+        let draft = team.confirm(blocking(begin).await).await?;
 
         let written = fill(&target, &files, places, &mut team).await?.map_err(|cause| naming(&path, cause));
-        let written = team.agree(written).await.map(drop);
+        let written = team.confirm(written).await;
         let is_written = written.is_ok();
-        let ended = match draft? {
+        let ended = match draft {
             Some(draft) => draft.end(written).await,
             None => written,
         };
@@ -179,15 +169,12 @@ async fn fill(
     let drafts: Vec<_> = (0..files.len()).map(|number| target.draft(number)).collect();
     // Not to read: an NFS client would then fetch a page that it shares with another, and write it all.
     let open = |draft: &PathBuf| OpenFile::open(draft, Access { write: true, ..Access::default() });
-    let opened =
-        blocking(move || drafts.iter().map(open).collect::<Result<Vec<_>>>()).await.map_err(|cause| {
-            file_error(
-                &target.path,
-                format!("all ranks must save to one place on a file system that they share: {cause}"),
-            )
-        });
-    team.agree(opened.as_ref().map(drop).map_err(Clone::clone)).await?;
-    let opened = opened?;
+    let unshared = |cause| {
+        let problem = format!("all ranks must save to one place on a file system that they share: {cause}");
+        file_error(&target.path, problem)
+    };
+    let opened = blocking(move || drafts.iter().map(open).collect::<Result<Vec<_>>>()).await;
+    let opened = team.confirm(opened.map_err(unshared)).await?;
 
     let mut tensors = Vec::new();
     for (file, layout) in opened.iter().zip(files) {

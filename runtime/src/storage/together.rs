@@ -51,6 +51,12 @@ impl Team {
         all
     }
 
+    /// This rank's value, once no rank has had an error. The values stay where they are.
+    pub async fn confirm<T>(&mut self, own: Result<T>) -> Result<T> {
+        self.agree(own.as_ref().map(drop).map_err(Clone::clone)).await?;
+        own
+    }
+
     /// The last step.
     pub async fn finish(mut self, own: Result<()>) -> Result<()> {
         self.agree(own).await?;
