@@ -290,12 +290,13 @@ fn arguments_that_only_one_rank_can_find_wrong_fail_on_all() {
 
 const SHORT: Duration = Duration::from_millis(100);
 
+/// In a larger world the answer has to be passed on in time, so `sim` tests that, on a virtual clock.
 #[test]
-fn a_timeout_names_the_rank_that_never_entered_however_far_away() {
-    for comms in worlds([2, 4, 20]) {
+fn a_timeout_names_the_rank_that_never_entered() {
+    for comms in worlds([2, 4, 8]) {
         let (lanes, absent) = (lanes(&comms, 1), comms.len() - 1);
         let timeout = Error::Timeout { rank: absent, entered: false, after: SHORT };
-        // One rank's deadline is enough, though it need not be a neighbour of the absent one.
+        // One rank's deadline is enough.
         together(&lanes[..absent], async |lane| {
             let lane = if lane.rank() == absent / 2 { lane.with_timeout(SHORT) } else { lane.clone() };
             assert_eq!(lane.all_reduce(&mut [1u8]).await.as_ref(), Err(&timeout));
@@ -306,25 +307,24 @@ fn a_timeout_names_the_rank_that_never_entered_however_far_away() {
     }
 }
 
+/// A third rank would be blamed if it were slow to answer, so `sim` tests that, on a virtual clock.
 #[test]
 fn a_timeout_names_the_rank_that_stopped_polling_or_leaked_its_call() {
-    for (comms, fate) in worlds([2, 3]).zip([None, Some(Fate::Leaked)].into_iter().cycle()) {
-        let (lanes, mut x) = (lanes(&comms, 1), vec![0u8; 20 << 20]);
-        let mut stopped = Polled::new(lanes[1].all_reduce(&mut x));
-        (0..2).for_each(|_| assert!(!stopped.poll()));
-        let stopped = match fate {
-            Some(fate) => stopped.abandon(fate).map(|_| unreachable!()),
-            None => Some(stopped),
-        };
-        let others: Vec<_> =
-            lanes.iter().filter(|lane| lane.rank() != 1).map(|lane| lane.with_timeout(SHORT)).collect();
-        let timeout = Err(Error::Timeout { rank: 1, entered: true, after: SHORT });
-        together(&others, async |lane| assert_eq!(lane.all_reduce(&mut vec![0u8; 20 << 20]).await, timeout));
-        if let Some(mut stopped) = stopped {
-            until(|| stopped.poll());
-            assert_eq!(stopped.output, Some(timeout));
+    let timeout = Err(Error::Timeout { rank: 1, entered: true, after: SHORT });
+    for comms in worlds([2]) {
+        for is_leaked in [false, true] {
+            let (lanes, mut x) = (lanes(&comms, is_leaked.into()), vec![0u8; 20 << 20]);
+            let mut stopped = Polled::new(lanes[1].all_reduce(&mut x));
+            (0..2).for_each(|_| assert!(!stopped.poll()));
+            assert_eq!(run(lanes[0].with_timeout(SHORT).all_reduce(&mut vec![0u8; 20 << 20])), timeout);
+            if is_leaked {
+                stopped.abandon(Fate::Leaked);
+            } else {
+                until(|| stopped.poll());
+                assert_eq!(stopped.output.as_ref(), Some(&timeout));
+            }
+            assert_works(&comms);
         }
-        assert_works(&comms);
     }
 }
 

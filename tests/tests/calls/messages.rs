@@ -208,6 +208,8 @@ fn a_fast_sender_waits_and_blocks_no_other_lane() {
                 }
             };
             assert!(matches!(error, Error::SendTimeout { rank: 1, .. }), "{error}");
+            // Its questions and answers would otherwise cross the messages below.
+            comms[0].timeout_report().await.unwrap().expect("a timeout is reported");
         });
         assert_works(&comms);
         run(async {

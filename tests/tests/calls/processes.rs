@@ -105,6 +105,8 @@ fn a_rank_killed_in_a_call_is_named_and_nothing_is_left_behind() {
         let (lanes, mut x) = ([comm.lane(1), comm.lane(2)], HostBuffer::<u32>::zeroed(4 << 20).unwrap());
         reduce(comm, 100_000).await;
         assert!(!std::fs::read_to_string("/proc/self/maps").unwrap().contains("/dev/shm"));
+        // A kill may discard what the rank has sent, so the others must be done with that.
+        comm.barrier().await.unwrap();
         if comm.rank() == 1 {
             let mut call = Polled::new(comm.all_reduce(&mut x));
             (0..3).for_each(|_| assert!(!call.poll()));

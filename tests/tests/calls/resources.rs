@@ -1,6 +1,7 @@
 //! Bounds on memory and CPU time. Each rank is a process, so it measures only itself.
 
 use std::alloc::{GlobalAlloc, Layout, System};
+use std::pin::pin;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
@@ -122,27 +123,35 @@ fn memory_stays_flat_over_many_failed_lanes() {
 
 #[test]
 fn a_waiting_rank_uses_next_to_no_cpu() {
-    const WAIT: Duration = Duration::from_secs(1);
+    const WAIT: Duration = Duration::from_millis(500);
     in_processes([4], async |comm| {
         let cpu_time = || Duration::try_from(clock_gettime(ClockId::ProcessCPUTime)).unwrap();
         let (lane, mut bulk) = (comm.lane(1), vec![0u8; 5 << 20]);
-        comm.barrier().await.unwrap();
-        let before = cpu_time();
         // Rank 0 is idle, and the others wait for it in a receive, a send and a collective.
-        let mut used = None;
-        match comm.rank() {
-            0 => {
-                std::thread::sleep(WAIT);
-                used = Some(cpu_time() - before);
-                lane.send(&[1u8], 1).await.unwrap();
-                lane.recv(&mut bulk, 2).await.unwrap();
+        let mut waiting = pin!(async {
+            match comm.rank() {
+                0 => {
+                    lane.send(&[1u8], 1).await.unwrap();
+                    lane.recv(&mut bulk, 2).await.unwrap();
+                }
+                1 => drop(lane.recv_vec::<u8>(None).await.unwrap()),
+                2 => lane.send(&bulk, 0).await.unwrap(),
+                _ => {}
             }
-            1 => drop(lane.recv_vec::<u8>(None).await.unwrap()),
-            2 => lane.send(&bulk, 0).await.unwrap(),
-            _ => {}
+            lane.barrier().await.unwrap();
+        });
+        // The first spell also has the start of the send, whose cost depends on the machine.
+        let mut used = Duration::MAX;
+        for _ in 0..2 {
+            let before = cpu_time();
+            tokio::select! {
+                () = &mut waiting, if comm.rank() != 0 => unreachable!("rank 0 is idle"),
+                () = async { tokio::time::sleep(WAIT).await; comm.barrier().await.unwrap() } => {}
+            }
+            used = cpu_time() - before;
         }
-        comm.barrier().await.unwrap();
-        let used = used.unwrap_or_else(|| cpu_time() - before);
         assert!(used < WAIT / 10, "rank {} used {used:?}", comm.rank());
+        comm.barrier().await.unwrap();
+        waiting.await;
     });
 }

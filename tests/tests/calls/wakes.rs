@@ -28,12 +28,33 @@ async fn rank_on_this_runtime(rank: usize, socket: UnixStream) -> Communicator {
     Communicator::on(node, TIMEOUT)
 }
 
+async fn pair_on_this_runtime() -> (Communicator, Communicator) {
+    let (first, second) = UnixStream::pair().unwrap();
+    futures::join!(rank_on_this_runtime(0, first), rank_on_this_runtime(1, second))
+}
+
+#[test]
+#[ignore = "only a credit frame wakes a send that waits for budget, and none is sent here"]
+fn a_send_that_waits_for_budget_is_woken_when_a_crossing_message_refunds_it() {
+    run(async {
+        let (sender, receiver) = pair_on_this_runtime().await;
+        let bulk = vec![7u8; 3 << 20];
+        // These leave too little of the budget for a third, and nothing tells the sender that it is back.
+        for _ in 0..2 {
+            try_join!(sender.send(&bulk, 1), receiver.recv_vec::<u8>(0)).unwrap();
+        }
+        // It is polled only if it is woken.
+        let mut send = FuturesUnordered::from_iter([sender.send(&bulk, 1)]);
+        assert!(poll!(send.next()).is_pending());
+        receiver.send(&[1u8], 0).await.unwrap();
+        send.next().await.unwrap().unwrap();
+    });
+}
+
 #[test]
 fn a_send_that_gets_its_grant_while_the_link_is_full_is_woken_by_room() {
     run(async {
-        let (first, second) = UnixStream::pair().unwrap();
-        let (sender, receiver) =
-            futures::join!(rank_on_this_runtime(0, first), rank_on_this_runtime(1, second));
+        let (sender, receiver) = pair_on_this_runtime().await;
         let (bulk, other) = (vec![7u8; 3 << 20], sender.lane(1));
         // These leave too little of the budget for a third.
         try_join!(other.send(&bulk, 1), other.send(&bulk, 1)).unwrap();
