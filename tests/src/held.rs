@@ -115,7 +115,7 @@ impl<T: Element> Held<T> {
     }
 
     /// Frees the memory, and takes as much again for [`junk`]. An allocator would hand the same out.
-    pub fn reallocate(&mut self) {
+    pub(crate) fn reallocate(&mut self) {
         let memory = match std::mem::replace(&mut self.storage, Storage::Vec(Vec::new())) {
             Storage::Vec(_) => Memory::Slice(self.margin),
             Storage::Buffer(_) => Memory::Range(self.margin),

@@ -4,6 +4,7 @@
 mod book;
 pub mod driver;
 pub mod files;
+pub mod heap;
 pub mod held;
 pub mod hosts;
 pub mod model;
@@ -14,3 +15,11 @@ pub mod rerun;
 pub mod script;
 pub mod trials;
 pub mod values;
+
+/// The error of a call that should have failed with these words.
+#[track_caller]
+pub fn assert_fails<T>(outcome: fanfold::Result<T>, words: &str) -> fanfold::Error {
+    let error = outcome.err().expect("it should fail");
+    assert!(error.to_string().contains(words), "\"{error}\" does not mention {words:?}");
+    error
+}

@@ -3,8 +3,6 @@
 mod gpu_checks;
 mod gpu_controls;
 
-use std::alloc::{GlobalAlloc, Layout, System};
-use std::cell::Cell;
 use std::sync::Arc;
 use std::task::{Context, Wake, Waker};
 use std::time::Duration;
@@ -14,6 +12,7 @@ use fanfold_actors::gpu::{Completion, DeviceRegion, DeviceStorage, GpuActor, Ope
 use fanfold_core::{DataType, ReduceOp, Result, Width};
 use fanfold_tests::driver::{self, StandIn};
 use fanfold_tests::polling::until;
+use fanfold_tests::heap::Counting;
 use futures::FutureExt;
 use futures::executor::block_on;
 use gpu_checks::{assert_fails, download, reduce, upload};
@@ -157,33 +156,8 @@ fn a_panic_in_the_actor_fails_its_calls() {
     block_on(sum(1, &regions).unwrap()).unwrap();
 }
 
-thread_local!(static ALLOCATIONS: Cell<usize> = const { Cell::new(0) });
-
-struct Counting;
-
-// SAFETY: it forwards to the system's allocator.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
-        // SAFETY: the caller's promises are the same.
-        unsafe { System.alloc(layout) }
-    }
-
-    // The default would write to every page of a huge allocation.
-    unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
-        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
-        // SAFETY: as above.
-        unsafe { System.alloc_zeroed(layout) }
-    }
-
-    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
-        // SAFETY: as above.
-        unsafe { System.dealloc(pointer, layout) }
-    }
-}
-
 #[global_allocator]
-static ALLOCATOR: Counting = Counting;
+static HEAP: Counting = Counting;
 
 #[test]
 fn a_steady_call_allocates_nothing() {
@@ -204,9 +178,9 @@ fn a_steady_call_allocates_nothing() {
         };
         // Pools grow until they cover the worst timing seen so far, so some round must need nothing.
         let clean_round = |_| {
-            let before = ALLOCATIONS.get();
+            let before = HEAP.allocations_on_this_thread();
             (0..100).for_each(|_| call());
-            ALLOCATIONS.get() == before
+            HEAP.allocations_on_this_thread() == before
         };
         assert!((0..20).any(clean_round));
     }

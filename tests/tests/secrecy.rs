@@ -1,52 +1,20 @@
 //! No log line, error or `Debug` output shows the secret. This is a program of its own, because it sets
 //! the process's subscriber.
 
-use std::fmt::{Debug, Write};
-use std::sync::Mutex;
 use std::time::Duration;
 
 use fanfold::{Communicator, Encryption};
 use futures::future::join_all;
-use tracing::span::{Attributes, Id, Record};
-use tracing::{Event, Metadata, Subscriber};
+use tracing::{Level, info};
+use tracing_subscriber::fmt::format::FmtSpan;
 
 const SECRET: &str = "correct horse battery staple";
 
-static LOG: Mutex<String> = Mutex::new(String::new());
-
-fn log(value: &dyn Debug) {
-    writeln!(LOG.lock().unwrap(), "{value:?}").unwrap();
-}
-
-struct Everything;
-
-impl Subscriber for Everything {
-    fn enabled(&self, _: &Metadata<'_>) -> bool {
-        true
-    }
-
-    fn new_span(&self, span: &Attributes<'_>) -> Id {
-        log(span.values());
-        Id::from_u64(1)
-    }
-
-    fn record(&self, _: &Id, values: &Record<'_>) {
-        log(values);
-    }
-
-    fn event(&self, event: &Event<'_>) {
-        log(event);
-    }
-
-    fn record_follows_from(&self, _: &Id, _: &Id) {}
-    fn enter(&self, _: &Id) {}
-    fn exit(&self, _: &Id) {}
-}
-
 #[tokio::test]
 async fn an_encrypted_job_and_its_failures_never_show_the_secret() {
-    tracing::subscriber::set_global_default(Everything).unwrap();
-    let folder = tempfile::tempdir().unwrap();
+    let (folder, log) = (tempfile::tempdir().unwrap(), tempfile::NamedTempFile::new().unwrap());
+    let everything = tracing_subscriber::fmt().with_max_level(Level::TRACE).with_span_events(FmtSpan::FULL);
+    everything.with_ansi(false).with_writer(log.reopen().unwrap()).init();
     let rank = |rank| {
         let builder = Communicator::builder().rank(rank).world_size(2).secret(SECRET).transports("tcp");
         let builder = builder.rendezvous(format!("file://{}", folder.path().display()));
@@ -56,7 +24,7 @@ async fn an_encrypted_job_and_its_failures_never_show_the_secret() {
         let (comm, mut values) = (rank(own).connect().await.unwrap(), vec![own as u64 + 1; 300_000]);
         comm.all_reduce(&mut values).await.unwrap();
         assert!(values.iter().all(|&value| value == 3));
-        log(&comm);
+        info!(?comm);
         comm.close().await.unwrap();
     };
     join_all([work(0), work(1)]).await;
@@ -65,13 +33,13 @@ async fn an_encrypted_job_and_its_failures_never_show_the_secret() {
         rank(1).secret(SECRET.repeat(200)),
         rank(1).rendezvous(format!("redis://:{SECRET}@127.0.0.1:port/job")),
     ] {
-        log(&failing);
+        info!(?failing);
         let error = failing.connect().await.unwrap_err();
-        log(&(error.to_string(), error));
+        info!("{error} {error:?}");
     }
 
-    let log = LOG.lock().unwrap();
-    assert_eq!(log.matches("path: tcp, encrypted").count(), 2, "{log}");
+    let log = std::fs::read_to_string(log).unwrap();
+    assert_eq!(log.matches("path=tcp, encrypted").count(), 2, "{log}");
     assert!(log.contains("the other rank's FANFOLD_ENCRYPTION asks for it"), "{log}");
     let bytes = &SECRET.as_bytes()[..7];
     let hex: String = bytes.iter().map(|byte| format!("{byte:02x}")).collect();

@@ -10,7 +10,7 @@ use fanfold::{F8E4M3, bf16, f16};
 use safetensors::{Dtype, SafeTensors};
 use tempfile::TempDir;
 
-use crate::{example, sorted_lines};
+use crate::{example, sorted};
 
 #[derive(Clone, Debug, PartialEq)]
 struct Tensor {
@@ -95,7 +95,7 @@ impl Folder {
     fn assert_refuses(&self, arguments: &str, message: &str) {
         let before = self.contents();
         let run = self.run(arguments);
-        let lines = sorted_lines(&run.stderr);
+        let lines = sorted(str::from_utf8(&run.stderr).unwrap().lines());
         assert_eq!((run.status.code(), lines.len()), (Some(1), 4), "{run:?}");
         for (rank, line) in lines[..3].iter().enumerate() {
             assert!(line.starts_with(&format!("[{rank}] error: {message}")), "{line}");

@@ -1,12 +1,10 @@
 //! The example `elastic_training`.
 
-use super::example;
+use crate::{example, printed};
 
 #[test]
 fn training_loses_a_rank_takes_in_another_and_converges() {
-    let run = example("elastic_training").output().unwrap();
-    assert!(run.status.success() && run.stderr.is_empty(), "{run:?}");
-    let lines: Vec<_> = str::from_utf8(&run.stdout).unwrap().lines().collect();
+    let lines = printed(&mut example("elastic_training"));
     let starts = [
         "step 0, 4 ranks: loss",
         "step 50, 3 ranks: going on without [0], after: rank 0 is gone",
@@ -16,8 +14,8 @@ fn training_loses_a_rank_takes_in_another_and_converges() {
     ];
     assert_eq!(lines.len(), starts.len(), "{lines:#?}");
     // The crash may overtake the end of the step before it.
-    let says = |(line, start): (&&str, &str)| line.replace("step 49,", "step 50,").starts_with(start);
+    let says = |(line, start): (&String, &str)| line.replace("step 49,", "step 50,").starts_with(start);
     assert!(lines.iter().zip(starts).all(says), "{lines:#?}");
     let loss = |line: &str| line.split("loss ").nth(1).unwrap()[..5].parse::<f32>().unwrap();
-    assert!(loss(lines[4]) < loss(lines[3]) && loss(lines[4]) < loss(lines[0]) / 4.0, "{lines:#?}");
+    assert!(loss(&lines[4]) < loss(&lines[3]) && loss(&lines[4]) < loss(&lines[0]) / 4.0, "{lines:#?}");
 }

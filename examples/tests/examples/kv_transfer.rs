@@ -2,12 +2,10 @@
 
 use std::process::Command;
 
-use super::example;
+use crate::{example, printed, sorted};
 
 fn hands_over(command: &mut Command, place: &str) {
-    let run = command.output().unwrap();
-    assert!(run.status.success() && run.stderr.is_empty(), "{run:?}");
-    let lines: Vec<_> = str::from_utf8(&run.stdout).unwrap().lines().collect();
+    let lines = printed(command);
     let [prefill, doomed, killed, back, decoder, reused @ .., last] = &lines[..] else {
         panic!("{lines:#?}")
     };
@@ -18,9 +16,7 @@ fn hands_over(command: &mut Command, place: &str) {
         back.starts_with("pages [7, 6, 5, 4, 3, 2, 1, 0] came back: ") && back.contains("gone"),
         "{back}"
     );
-    let mut counts: Vec<_> =
-        reused.iter().map(|line| line.split(']').next().unwrap().split(',').count()).collect();
-    counts.sort_unstable();
+    let counts = sorted(reused.iter().map(|line| line.split(']').next().unwrap().split(',').count()));
     assert_eq!(counts, [1, 3, 3, 5, 6, 8], "{lines:#?}");
     assert_eq!(*last, "6 requests gave the tokens and logits that one process gives");
 }

@@ -21,18 +21,24 @@ fn example(name: &str) -> Command {
     command
 }
 
-fn sorted_lines(bytes: &[u8]) -> Vec<&str> {
-    let mut lines: Vec<_> = str::from_utf8(bytes).unwrap().lines().collect();
+/// The lines that `command` prints. It must succeed, and complain of nothing.
+#[track_caller]
+fn printed(command: &mut Command) -> Vec<String> {
+    let run = command.output().unwrap();
+    assert!(run.status.success() && run.stderr.is_empty(), "{run:?}");
+    str::from_utf8(&run.stdout).unwrap().lines().map(Into::into).collect()
+}
+
+fn sorted<T: Ord>(lines: impl IntoIterator<Item = T>) -> Vec<T> {
+    let mut lines = Vec::from_iter(lines);
     lines.sort_unstable();
     lines
 }
 
 #[test]
 fn hello_sums_across_four_processes() {
-    let run = example("hello").output().unwrap();
-    assert!(run.status.success() && run.stderr.is_empty(), "{run:?}");
-    let mut processes = HashSet::new();
-    for (rank, line) in sorted_lines(&run.stdout).into_iter().enumerate() {
+    let (lines, mut processes) = (sorted(printed(&mut example("hello"))), HashSet::new());
+    for (rank, line) in lines.iter().enumerate() {
         let rest = line.strip_prefix(&format!("[{rank}] rank {rank} of 4, process ")).unwrap();
         assert!(rest.ends_with("got [10, 100, 1000]"), "{line}");
         processes.insert(rest.split(':').next());
@@ -42,16 +48,13 @@ fn hello_sums_across_four_processes() {
 
 #[test]
 fn hello_takes_a_launchers_world() {
-    let run = example("hello").envs([("FANFOLD_RANK", "0"), ("FANFOLD_WORLD_SIZE", "1")]).output().unwrap();
-    assert!(run.status.success(), "{run:?}");
-    assert!(matches!(sorted_lines(&run.stdout)[..], [line] if line.starts_with("rank 0 of 1,")), "{run:?}");
+    let lines = printed(example("hello").envs([("FANFOLD_RANK", "0"), ("FANFOLD_WORLD_SIZE", "1")]));
+    assert!(matches!(&lines[..], [line] if line.starts_with("rank 0 of 1,")), "{lines:?}");
 }
 
 #[test]
 fn prefix_sum_refuses_a_wrong_plan_and_runs_the_right_one() {
-    let run = example("prefix_sum").output().unwrap();
-    assert!(run.status.success() && run.stderr.is_empty(), "{run:?}");
-    let lines = sorted_lines(&run.stdout);
+    let lines = sorted(printed(&mut example("prefix_sum")));
     assert!(lines[1].starts_with("[0] refused: the plan is wrong at rank "), "{lines:?}");
     assert_eq!(lines[4], "[3] rank 3 gave 4 and got 10");
 }

@@ -2,12 +2,10 @@
 
 use std::process::Command;
 
-use super::example;
+use crate::{example, printed};
 
 fn trains(command: &mut Command, place: &str) {
-    let run = command.output().unwrap();
-    assert!(run.status.success() && run.stderr.is_empty(), "{run:?}");
-    let lines: Vec<_> = str::from_utf8(&run.stdout).unwrap().lines().collect();
+    let lines = printed(command);
     let starts = [
         "3 shards hold 747 weights: accuracy 0.3",
         "worker 0 was killed in the middle of a push",

@@ -3,13 +3,12 @@
 use std::collections::BTreeMap;
 
 use fanfold::custom::{Cut, Expected, Goal, Span};
+use fanfold_tests::assert_fails;
 use fanfold_tests::held::Memory::{Buffer, Slice};
 use fanfold_tests::model::{Case, FORMS, Form};
 use fanfold_tests::ranks::{assert_works, in_worlds, world, worlds};
 use fanfold_tests::trials;
 use serde::{Deserialize, Serialize};
-
-use crate::assert_fails;
 
 fn check_drawn_cases(sizes: impl IntoIterator<Item = usize>, cases_of_each_form: usize) {
     trials::check_drawn_cases(sizes, cases_of_each_form, 1 << 19, trials::host_memory());

@@ -6,8 +6,8 @@ use std::time::Duration;
 use fanfold::{Communicator, Error, HostBuffer};
 use fanfold_tests::ranks::{TIMEOUT, in_worlds, run, together, worlds};
 use fanfold_tests::values::{assert_same, numbers, sum_of_numbers};
-use futures::StreamExt;
 use futures::future::try_join_all;
+use futures::{FutureExt, StreamExt};
 
 const COUNTS: [usize; 3] = [1, 3000, 300_000];
 
@@ -141,10 +141,8 @@ fn calls_that_never_wait_let_sibling_tasks_run() {
 
 #[tokio::test]
 async fn thousands_of_calls_in_one_task_are_each_polled_only_a_few_times() {
-    use futures::{FutureExt, StreamExt};
-
     const CALLS: usize = 20_000;
-    let (comm, polls) = (Communicator::local(1).await.unwrap().remove(0), std::cell::Cell::new(0));
+    let (comm, polls) = (Communicator::local(1).await.unwrap().remove(0), Cell::new(0));
     let counted = async |id| {
         let lane = comm.lane(id as u64);
         let mut call = lane.barrier();

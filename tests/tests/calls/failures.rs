@@ -3,13 +3,12 @@
 use std::time::Duration;
 
 use fanfold::{Communicator, Error, HostBuffer, ReduceOp, Result};
+use fanfold_tests::assert_fails;
 use fanfold_tests::held::Memory::{Buffer, Slice};
 use fanfold_tests::model::{Case, FORMS, Form, Side};
 use fanfold_tests::polling::{Fate, Polled, poll_all, until};
 use fanfold_tests::ranks::{assert_works, each, in_worlds, lanes, run, together, worlds};
 use futures::future::join_all;
-
-use crate::assert_fails;
 
 /// Every rank makes the `usual` call, except that rank `odd` makes the `other`.
 fn disagree(comms: &[Communicator], usual: &Case, odd: usize, other: &Case) -> Vec<Result<()>> {

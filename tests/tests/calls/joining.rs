@@ -3,10 +3,9 @@
 use std::time::Duration;
 
 use fanfold::{Builder, Communicator, Error, Result};
+use fanfold_tests::assert_fails;
 use fanfold_tests::ranks::{Rendezvous, assert_works, run, worlds};
 use futures::future::{join_all, try_join_all};
-
-use crate::assert_fails;
 
 fn join(builders: impl IntoIterator<Item = Builder>) -> Vec<Result<Communicator>> {
     run(join_all(builders.into_iter().map(Builder::connect)))

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use fanfold::{DataType, Error, HostBuffer};
+use fanfold_tests::assert_fails;
 use fanfold_tests::held::Memory::{Buffer, Range, Slice};
 use fanfold_tests::held::{Held, junk};
 use fanfold_tests::polling::Polled;
@@ -10,8 +11,6 @@ use fanfold_tests::ranks::{assert_works, in_worlds, run, together, world, worlds
 use fanfold_tests::values::{assert_same, numbers};
 use futures::future::try_join_all;
 use futures::{StreamExt, TryStreamExt};
-
-use crate::assert_fails;
 
 /// More elements than any link's budget covers.
 const BULK: usize = 2_500_000;

@@ -3,13 +3,12 @@
 use std::os::unix::process::ExitStatusExt;
 
 use fanfold::{Communicator, Error, HostBuffer};
+use fanfold_tests::assert_fails;
 use fanfold_tests::polling::Polled;
 use fanfold_tests::ranks::transports;
 use fanfold_tests::rerun::{as_rank, assert_passed, exit, in_processes, run_ranks};
 use fanfold_tests::values::{assert_same, numbers, sum_of_numbers};
 use rustix::process::{Signal, getpid, kill_process};
-
-use crate::assert_fails;
 
 async fn reduce(comm: &Communicator, count: usize) {
     let mut x = numbers(comm.rank(), count);

@@ -1,49 +1,28 @@
 //! Bounds on memory and CPU time. Each rank is a process, so it measures only itself.
 
-use std::alloc::{GlobalAlloc, Layout, System};
 use std::pin::pin;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use fanfold::{Communicator, DataMut, HostBuffer, ReduceOp};
+use fanfold_tests::files::counter;
+use fanfold_tests::heap::Counting;
 use fanfold_tests::rerun::in_processes;
 use futures::future::join_all;
 use rustix::time::{ClockId, clock_gettime};
 
-static ALLOCATIONS: AtomicUsize = AtomicUsize::new(0);
-static LIVE_BYTES: AtomicUsize = AtomicUsize::new(0);
-
-struct Counting;
-
 #[global_allocator]
-static ALLOCATOR: Counting = Counting;
-
-// SAFETY: it passes every request on to the system's allocator.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        ALLOCATIONS.fetch_add(1, Relaxed);
-        LIVE_BYTES.fetch_add(layout.size(), Relaxed);
-        // SAFETY: the caller's promises are the same.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
-        LIVE_BYTES.fetch_sub(layout.size(), Relaxed);
-        // SAFETY: the caller's promises are the same.
-        unsafe { System.dealloc(pointer, layout) }
-    }
-}
+static HEAP: Counting = Counting;
 
 /// Queues grow when a rank is first held up, which can be at any time. So the steady state is the first
 /// run of calls in which no rank allocates, on any of its threads.
 async fn assert_settles(comm: &Communicator, x: &mut impl DataMut<f32>, calls: usize) {
     let mut history = [0; 20];
     for most in &mut history {
-        let before = ALLOCATIONS.load(Relaxed);
+        let before = HEAP.allocations();
         for _ in 0..calls {
             comm.all_reduce(x).await.unwrap();
         }
-        *most = (ALLOCATIONS.load(Relaxed) - before) as u64;
+        *most = (HEAP.allocations() - before) as u64;
         comm.all_reduce(std::slice::from_mut(most)).op(ReduceOp::Max).await.unwrap();
         if *most == 0 {
             return;
@@ -62,12 +41,6 @@ fn a_steady_all_reduce_allocates_nothing() {
     });
 }
 
-fn peak_resident_bytes() -> usize {
-    let status = std::fs::read_to_string("/proc/self/status").unwrap();
-    let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
-    line.trim_end_matches("kB").trim().parse::<usize>().unwrap() << 10
-}
-
 #[test]
 fn a_large_call_takes_under_64_mib_beyond_the_data() {
     const BYTES: usize = 120 << 20;
@@ -80,7 +53,7 @@ fn a_large_call_takes_under_64_mib_beyond_the_data() {
         comm.broadcast(&mut x, 1).await.unwrap();
         comm.all_reduce(&mut x).await.unwrap();
         assert_eq!([x[0], x[BYTES - 1]], [3, 3]);
-        let beyond = peak_resident_bytes() - BYTES;
+        let beyond = (counter("status", "VmHWM") << 10) - BYTES;
         assert!(beyond < 64 << 20, "{} MiB", beyond >> 20);
     });
 }
@@ -93,7 +66,7 @@ async fn assert_flat(comm: &Communicator, request: impl AsyncFn(Communicator, u6
             join_all((first..first + 100).map(|id| request(comm.lane(id), id))).await;
             comm.barrier().await.unwrap();
         }
-        *live = LIVE_BYTES.load(Relaxed);
+        *live = HEAP.live_bytes();
     }
     assert!(live[1] < live[0] + (256 << 10), "from {} to {} bytes", live[0], live[1]);
 }

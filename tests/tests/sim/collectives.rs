@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use fanfold::{Communicator, Element, ReduceOp, Result, bf16};
 use fanfold_core::reduce::reference;
+use fanfold_tests::values::operators;
 use fanfold_transports::sim::Layout;
 use fastrand::Rng;
 
@@ -44,7 +45,7 @@ pub struct Case<T> {
 impl<T: Element> Case<T> {
     /// A call on about `elements` or fewer in all the ranks together.
     pub fn draw(random: &mut Rng, kind: Kind, world: usize, elements: usize) -> Self {
-        let ops: Vec<_> = ReduceOp::ALL.iter().copied().filter(|op| op.check(T::TYPE).is_ok()).collect();
+        let ops: Vec<_> = operators(T::TYPE).collect();
         let op = if random.bool() { ReduceOp::Sum } else { ops[random.usize(..ops.len())] };
         let is_whole = matches!(kind, Kind::AllReduce | Kind::Reduce | Kind::Broadcast);
         let most = elements / world / if is_whole { 1 } else { world };
@@ -66,6 +67,12 @@ impl<T: Element> Case<T> {
             inputs,
             reduced,
         }
+    }
+
+    /// The same, of any kind.
+    pub fn draw_any(random: &mut Rng, world: usize, elements: usize) -> Self {
+        let kind = KINDS[random.usize(..KINDS.len())];
+        Self::draw(random, kind, world, elements)
     }
 
     /// Makes the call, and checks its result if it has one.

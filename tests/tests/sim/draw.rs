@@ -5,7 +5,7 @@ use std::panic::{RefUnwindSafe, catch_unwind};
 use std::time::Duration;
 
 use fanfold::Element;
-use fanfold_core::reduce::reference::same_bits;
+use fanfold_tests::values::difference;
 use fanfold_transports::sim::{Layout, Path};
 use fastrand::Rng;
 
@@ -75,8 +75,5 @@ pub fn values<T: Element>(random: &mut Rng, count: usize) -> Vec<T> {
 
 #[track_caller]
 pub fn assert_same<T: Element>(found: &[T], expected: &[T], what: impl std::fmt::Debug) {
-    assert_eq!(found.len(), expected.len(), "{what:?}");
-    if let Some(at) = found.iter().zip(expected).position(|(&a, &b)| !same_bits(a, b)) {
-        panic!("{what:?}: element {at} of {} is {:?}, not {:?}", found.len(), found[at], expected[at]);
-    }
+    assert_eq!(difference(found, expected), None, "{what:?}");
 }

@@ -10,7 +10,7 @@ use fastrand::Rng;
 use futures::future::{join, join_all, try_join};
 use tokio::sync::watch;
 
-use crate::collectives::{Case, KINDS};
+use crate::collectives::Case;
 use crate::draw::{self, assert_same, for_seeds};
 use crate::world::World;
 
@@ -209,11 +209,7 @@ fn simulate(layout: Layout, cases: &[Case<i32>], faults: &[Fault], aborts: bool)
 fn random_faults_never_cause_a_hang_a_wrong_result_or_two_sets_of_survivors() {
     for_seeds(0..1000, |random| {
         let size = if random.u8(..10) == 0 { random.usize(9..=20) } else { random.usize(2..=7) };
-        let case = |_| {
-            let kind = KINDS[random.usize(..KINDS.len())];
-            Case::draw(random, kind, size, 2000)
-        };
-        let cases: Vec<_> = (0..ROUNDS).map(case).collect();
+        let cases: Vec<_> = (0..ROUNDS).map(|_| Case::draw_any(random, size, 2000)).collect();
         let (layout, aborts) = (draw::layout(random, size), random.bool());
         let path = if random.bool() { layout.inside } else { layout.between };
         let round_trip = 2 * (path.latency + path.jitter + path.per_message);

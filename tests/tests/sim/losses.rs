@@ -8,7 +8,7 @@ use fanfold_core::plan::neighbours;
 use fanfold_transports::sim::Network;
 use fastrand::Rng;
 
-use crate::collectives::{Case, KINDS};
+use crate::collectives::Case;
 use crate::draw::{self, for_seeds};
 use crate::world::{TIMEOUT, World};
 
@@ -23,11 +23,7 @@ struct Ending {
 /// is given a rank and a neighbour of it. Returns those two, and the endings of the ranks that lived.
 fn run(random: &mut Rng, strike: impl AsyncFn(&Network, usize, usize)) -> ([usize; 2], Vec<Ending>) {
     let size = 2 + draw::up_to(random, 30);
-    let case = |_| {
-        let kind = KINDS[random.usize(..KINDS.len())];
-        Case::<i32>::draw(random, kind, size, 20_000)
-    };
-    let cases: Vec<_> = (0..3).map(case).collect();
+    let cases: Vec<_> = (0..3).map(|_| Case::<i32>::draw_any(random, size, 20_000)).collect();
     let (layout, victim) = (draw::layout(random, size), random.usize(..size));
     let peer = random.choice(neighbours(victim, size).collect::<Vec<_>>()).unwrap();
     let (calls_before, delay) = (random.usize(..3), draw::delay(random, 10 * layout.between.latency));

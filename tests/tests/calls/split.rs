@@ -1,8 +1,11 @@
 //! `split`, on real links.
 
-use fanfold::{Communicator, Error};
+use std::time::Duration;
+
+use fanfold::{Communicator, Error, Steps};
 use fanfold_core::plan::{MAX_OPERANDS, neighbours};
-use fanfold_tests::ranks::in_worlds;
+use fanfold_tests::polling::{Fate, Polled, at_each_yield_point};
+use fanfold_tests::ranks::{in_worlds, world};
 use futures::future::try_join_all;
 
 /// The parent's ranks, in the order that `child` has them.
@@ -93,42 +96,34 @@ fn a_split_against_another_collective_is_a_mismatch() {
 }
 
 /// Polls `future` so many times, a moment apart, and leaks it. Returns whether it finished first.
-fn leak_after(polls: usize, future: impl Future) -> bool {
-    let (mut future, mut cx) = (Box::pin(future), std::task::Context::from_waker(std::task::Waker::noop()));
+fn leak_after(polls: usize, future: impl Future + Unpin) -> bool {
+    let mut future = Polled::new(future);
     for _ in 0..polls {
-        if future.as_mut().poll(&mut cx).is_ready() {
+        if future.poll() {
             return true;
         }
-        std::thread::sleep(std::time::Duration::from_millis(20));
+        std::thread::sleep(Duration::from_millis(20));
     }
-    std::mem::forget(future);
+    future.abandon(Fate::Leaked);
     false
 }
 
 #[test]
 fn a_leaked_split_or_shrink_hangs_nobody() {
-    type Call = fn(&fanfold::Communicator) -> fanfold::Steps<'_, fanfold::Communicator>;
+    type Call = fn(&Communicator) -> Steps<'_, Communicator>;
     let calls: [Call; 2] = [|comm| comm.split(0, 0), |comm| comm.shrink()];
     for call in calls {
-        for polls in 0.. {
-            let comms = fanfold_tests::ranks::world(3, "shm");
-            let hurried = |rank: usize| comms[rank].with_timeout(std::time::Duration::from_millis(300));
-            let has_finished = std::thread::scope(|scope| {
+        at_each_yield_point(usize::MAX, |polls| {
+            let comms = world(3, "shm");
+            let hurried = |rank: usize| comms[rank].with_timeout(Duration::from_millis(300));
+            std::thread::scope(|scope| {
                 let others = [0, 1].map(|rank| scope.spawn(move || call(&hurried(rank)).wait().map(drop)));
                 let has_finished = leak_after(polls, call(&comms[2]));
-                for outcome in others.map(|other| other.join().unwrap()) {
-                    let error = outcome.err().map(|error| error.to_string());
-                    assert!(
-                        error.as_ref().is_none_or(|error| error.contains("rank ")),
-                        "{polls} polls: {error:?}"
-                    );
+                for error in others.into_iter().filter_map(|other| other.join().unwrap().err()) {
+                    assert!(error.to_string().contains("rank "), "{polls} polls: {error}");
                 }
                 has_finished
-            });
-            if has_finished {
-                break;
-            }
-            assert!(polls < 200, "the call never finished");
-        }
+            })
+        });
     }
 }
