@@ -79,8 +79,10 @@ fn one_end_of_a_cut_between_two_followers_is_left_out() {
     let hosts = switch.hosts(4);
     let job = start(&hosts, |_| "names sums:1 recover await:0");
     cut(&hosts, 1, 2);
-    job.all_say([0, 1, 3], "recover", "[0, 1, 3]");
-    job.step(2, "recover").says("rank 2 was left out");
+    // Which one depends on who notices first.
+    let (kept, left_out) = if job.step(0, "recover").text == "[0, 1, 3]" { (1, 2) } else { (2, 1) };
+    job.all_say([0, kept, 3], "recover", &format!("[0, {kept}, 3]"));
+    job.step(left_out, "recover").says(&format!("rank {left_out} was left out"));
 }
 
 #[test]
