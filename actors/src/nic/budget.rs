@@ -48,9 +48,10 @@ impl Budget {
         self.reported = self.released;
     }
 
+    /// Returns whether that is news.
     #[inline]
-    pub fn refund(&mut self, released_by_peer: u32) {
-        self.refunded = released_by_peer;
+    pub fn refund(&mut self, released_by_peer: u32) -> bool {
+        std::mem::replace(&mut self.refunded, released_by_peer) != released_by_peer
     }
 
     #[inline]

@@ -34,7 +34,6 @@ async fn pair_on_this_runtime() -> (Communicator, Communicator) {
 }
 
 #[test]
-#[ignore = "only a credit frame wakes a send that waits for budget, and none is sent here"]
 fn a_send_that_waits_for_budget_is_woken_when_a_crossing_message_refunds_it() {
     run(async {
         let (sender, receiver) = pair_on_this_runtime().await;

@@ -169,7 +169,7 @@ impl Port {
                     {
                         return Err(io::Error::other(format!("it skipped more than {MOST_SKIPPED} calls")));
                     }
-                    self.budget.refund(frame.released);
+                    self.refund(frame.released);
                     if let Kind::Paid | Kind::Unpaid = frame.kind {
                         self.admit_data(&frame, len)?;
                     } else if !self.read_notice(&frame, len)? {
@@ -273,7 +273,7 @@ impl Port {
         let cause = || postcard::from_bytes::<Error>(&payload).map_err(io::Error::other);
         match frame.kind {
             Kind::Goodbye => self.peer_said_goodbye = true,
-            Kind::Credit => self.alerts.extend(self.awaiting_credit.drain(..).map(Alert::Sleeper)),
+            Kind::Credit => {}
             Kind::Death => self.alerts.push(Alert::Death(frame.label[0] as usize)),
             Kind::Close => self.peer_closed_lane(frame, cause()?),
             Kind::Grant | Kind::Destination => self.answered(frame),

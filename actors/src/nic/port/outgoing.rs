@@ -125,6 +125,19 @@ impl Port {
         self.read_notices();
     }
 
+    /// Takes what a frame says the peer has released. Any frame may bring that, and then no credit follows.
+    #[inline(always)]
+    pub(super) fn refund(&mut self, released: u32) {
+        if self.budget.refund(released) && !self.awaiting_credit.is_empty() {
+            self.alert_those_awaiting_credit();
+        }
+    }
+
+    #[cold]
+    fn alert_those_awaiting_credit(&mut self) {
+        self.alerts.extend(self.awaiting_credit.drain(..).map(Alert::Sleeper));
+    }
+
     /// Whether the call is done with all that it sent: nothing is queued here or still on loan.
     #[inline]
     pub fn is_delivered(&mut self, seat: Seat) -> bool {

@@ -81,7 +81,7 @@ impl Port {
     pub fn take_whole(&mut self, data: usize) {
         let Some(link) = &mut self.link else { return };
         let (charge, released) = Frame::accounts(&link.take_whole());
-        self.budget.refund(released);
+        self.refund(released);
         self.budget.release(charge.into());
         self.send_credit_if_due();
         (self.passed.heard, self.passed.arrived) = (true, data as u32);
