@@ -122,6 +122,13 @@ impl Conversation {
     }
 }
 
+impl Outflow {
+    /// Whether a refund of the budget would let it start.
+    pub fn awaits_credit(&self) -> bool {
+        self.hitch == Hitch::Credit && self.allowed == 0
+    }
+}
+
 impl Inflow {
     /// The grant to send now, if any. The sender needs every one, the last included, so none can
     /// reach it after it has finished.

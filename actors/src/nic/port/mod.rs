@@ -229,16 +229,17 @@ impl Port {
             Need::Room => self.awaiting_bell.push(sleeper),
             Need::Nothing => {}
         }
-        if out.hitch == Hitch::Credit && out.allowed == 0 && !self.awaiting_credit.contains(&sleeper) {
+        if out.awaits_credit() && !self.awaiting_credit.contains(&sleeper) {
             self.awaiting_credit.push(sleeper);
         }
     }
 
     /// Whether the conversation still waits for what [`Self::listen`] arranged. It can come to need
-    /// something else without moving a byte, as when a grant arrives while the link is full.
+    /// something else without moving a byte, as when a grant arrives while the link is full, and a
+    /// refund that is too small takes it off the list for the next.
     pub fn is_listening(&self, seat: Seat) -> bool {
-        let conversation = &self.channels[seat];
-        conversation.sleeper.is_some() && conversation.out.awaited == self.need(seat)
+        let Conversation { sleeper: Some(sleeper), out, .. } = &self.channels[seat] else { return false };
+        out.awaited == self.need(seat) && (!out.awaits_credit() || self.awaiting_credit.contains(sleeper))
     }
 
     fn need(&self, seat: Seat) -> Need {
