@@ -52,7 +52,7 @@ impl Farewell {
 
 /// Waits until `stream` is out of capture and has passed its work. Returns false if it stays in capture.
 fn drain(stream: &Stream, patience: Duration) -> Result<bool> {
-    let start = Instant::now();
+    let (start, mut has_failed) = (Instant::now(), false);
     while start.elapsed() <= patience {
         // The application may begin another capture at any moment. An event that falls into it adds
         // nothing to the graph, but waiting for that event before the capture has ended would ruin it.
@@ -60,7 +60,11 @@ fn drain(stream: &Stream, patience: Duration) -> Result<bool> {
             && let end = stream.mark()?
             && !stream.is_capturing()?
         {
-            return end.wait().map(|()| true);
+            // A whole capture may have passed between the two looks. Its event fails, but the next does not.
+            let outcome = end.wait();
+            if outcome.is_ok() || std::mem::replace(&mut has_failed, true) {
+                return outcome.map(|()| true);
+            }
         }
         std::thread::sleep(ASK_EVERY);
     }
