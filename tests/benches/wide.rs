@@ -1,10 +1,9 @@
-//! Times an all-reduce through each interface, at odd sizes, to show which one lags.
+//! Times each operation through each interface, at odd sizes, to show which one lags.
 //!
 //!     cargo bench -p fanfold-tests --bench wide [-- WORD...]
 //!
-//! Each row changes one thing in the first row's case. Words choose the rows whose names hold them.
+//! Each row changes one thing in the first row of its operation. Words choose the rows whose names hold them.
 
-use std::ops::Range;
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -30,8 +29,25 @@ enum Driver {
     OneCore,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Operation {
+    AllReduce,
+    Reduce,
+    Broadcast,
+    ReduceScatter,
+    AllGather,
+    AllToAll,
+    Gather,
+    Scatter,
+    AllGatherV,
+    AllToAllV,
+    /// A message goes round all the ranks.
+    Relay,
+}
+
 #[derive(Clone, Copy)]
 struct Case {
+    operation: Operation,
     dtype: DataType,
     op: ReduceOp,
     scaled: bool,
@@ -44,8 +60,10 @@ struct Case {
     driver: Driver,
 }
 
-fn cases() -> Vec<(String, Case)> {
+/// The rows of one operation.
+fn cases(operation: Operation) -> Vec<(String, Case)> {
     let first = Case {
+        operation,
         dtype: DataType::F32,
         op: ReduceOp::Sum,
         scaled: false,
@@ -58,12 +76,10 @@ fn cases() -> Vec<(String, Case)> {
     };
     let (buffer, tcp) = (Case { buffer: true, ..first }, Case { transport: "tcp", ..first });
     let named = [
-        ("f32 Sum, slice, 2 ranks", first),
+        ("slice", first),
         ("slice, unaligned", Case { skipped: 1, ..first }),
-        ("slice, scaled", Case { scaled: true, ..first }),
         ("buffer", buffer),
         ("buffer, unaligned", Case { skipped: 1, ..buffer }),
-        ("buffer, scaled", Case { scaled: true, ..buffer }),
         ("tcp", tcp),
         ("tcp, encrypted", Case { encryption: Encryption::Always, ..tcp }),
     ];
@@ -77,24 +93,35 @@ fn cases() -> Vec<(String, Case)> {
             cases.push((format!("{world} ranks, {name}"), Case { world, ..case }));
         }
     }
-    for &dtype in DataType::ALL.iter() {
+    // Every reduction has the same kernels, and the other operations only move bytes.
+    if operation == Operation::AllReduce {
+        cases.push(("slice, scaled".into(), Case { scaled: true, ..first }));
+        cases.push(("buffer, scaled".into(), Case { scaled: true, ..buffer }));
         let is_bitwise = |op: &ReduceOp| matches!(op, ReduceOp::BitAnd | ReduceOp::BitOr | ReduceOp::BitXor);
-        let ops = ReduceOp::ALL.iter().filter(|op| !(dtype.is_float() && is_bitwise(op)));
-        cases.extend(ops.map(|&op| (format!("type {dtype} {op:?}"), Case { dtype, op, ..first })));
+        for &dtype in DataType::ALL.iter() {
+            let ops = ReduceOp::ALL.iter().filter(|op| !(dtype.is_float() && is_bitwise(op)));
+            cases.extend(ops.map(|&op| (format!("type {dtype} {op:?}"), Case { dtype, op, ..first })));
+        }
     }
-    cases
+    cases.into_iter().map(|(name, case)| (format!("{operation:?}: {name}"), case)).collect()
 }
 
 fn main() {
+    use Operation::*;
     let words: Vec<_> = std::env::args().skip(1).filter(|argument| !argument.starts_with("--")).collect();
-    println!("{:<28}{}", "µs (over the first row)", SIZES.map(|bytes| format!("{bytes:>18} B")).concat());
-    let mut first = None;
-    for (name, case) in cases() {
-        if first.is_none() || words.is_empty() || words.iter().any(|word| name.contains(word)) {
-            let times = time(case);
-            let cells = times.iter().zip(&*first.get_or_insert(times));
-            let cells = cells.map(|(time, first)| format!("{time:>12.2} ({:>5.2})", time / first));
-            println!("{name:<28}{}", cells.collect::<String>());
+    let is_chosen = |name: &str| words.is_empty() || words.iter().any(|word| name.contains(word));
+    println!("{:<40}{}", "µs (over the first row)", SIZES.map(|bytes| format!("{bytes:>18} B")).concat());
+    let rooted = [Reduce, Broadcast, Gather, Scatter];
+    let others = [ReduceScatter, AllGather, AllToAll, AllGatherV, AllToAllV, Relay];
+    for cases in [AllReduce].into_iter().chain(rooted).chain(others).map(cases) {
+        let (mut first, is_wanted) = (None, cases.iter().any(|(name, _)| is_chosen(name)));
+        for (name, case) in cases {
+            if is_wanted && first.is_none() || is_chosen(&name) {
+                let times = time(case);
+                let cells = times.iter().zip(&*first.get_or_insert(times));
+                let cells = cells.map(|(time, first)| format!("{time:>12.2} ({:>5.2})", time / first));
+                println!("{name:<40}{}", cells.collect::<String>());
+            }
         }
     }
 }
@@ -126,43 +153,107 @@ async fn rank(comm: Communicator, case: Case) -> [f64; SIZES.len()] {
     }
     let mut times = [0.0; SIZES.len()];
     for (time, bytes) in times.iter_mut().zip(SIZES) {
-        let range = case.skipped..case.skipped + bytes / case.dtype.size();
-        *time = with_element!(case.dtype, T => median::<T>(&comm, case, range).await);
+        *time = with_element!(case.dtype, T => median::<T>(&comm, case, bytes / size_of::<T>()).await);
     }
     times
 }
 
-/// The slowest rank's microseconds for a call, in the median batch.
-async fn median<T: Element>(comm: &Communicator, case: Case, range: Range<usize>) -> f64 {
-    // As a float of any width, this is a normal number.
-    let value: T = bytemuck::pod_read_unaligned(&[0x3c; 8][..size_of::<T>()]);
-    let (mut slice, mut buffer) = (vec![value; range.end], HostBuffer::<T>::zeroed(range.end).unwrap());
-    let calls = if range.len() * size_of::<T>() < 64 << 10 { 16 } else { 1 };
+/// An input or an output.
+struct Memory<T: Element> {
+    slice: Vec<T>,
+    buffer: HostBuffer<T>,
+}
+
+type Data<'a, T> = dyn DataMut<T> + Send + Sync + 'a;
+
+impl<T: Element> Memory<T> {
+    /// As a float of any width, this is a normal number.
+    fn value() -> T {
+        bytemuck::pod_read_unaligned(&[0x3c; 8][..size_of::<T>()])
+    }
+
+    fn new(len: usize) -> Self {
+        Self { slice: vec![Self::value(); len], buffer: HostBuffer::zeroed(len).unwrap() }
+    }
+
+    fn fill(&mut self, case: Case) {
+        if case.buffer { &mut self.buffer[..] } else { &mut self.slice[..] }.fill(Self::value());
+    }
+
+    fn data(&mut self, case: Case) -> Box<Data<'_, T>> {
+        match case.buffer {
+            true => Box::new(self.buffer.range_mut(case.skipped..).unwrap()),
+            false => Box::new(&mut self.slice[case.skipped..]),
+        }
+    }
+}
+
+/// The slowest rank's microseconds for a call on about `count` elements, in the median batch.
+async fn median<T: Element>(comm: &Communicator, case: Case, count: usize) -> f64 {
+    use Operation::*;
+    let part = count.div_ceil(case.world);
+    let (all, counts) = (part * case.world, vec![part; case.world]);
+    let lens = match case.operation {
+        AllReduce | Reduce | Broadcast | Relay => [count, 0],
+        ReduceScatter | Scatter => [all, part],
+        AllGather | AllGatherV | Gather => [part, all],
+        AllToAll | AllToAllV => [all, all],
+    };
+    let [mut input, mut output] = lens.map(|len| Memory::<T>::new(case.skipped + len));
+    let calls = if count * size_of::<T>() < 64 << 10 { 16 } else { 1 };
     let (mut batches, begun) = (Vec::new(), Instant::now());
     loop {
-        let data: &mut (dyn DataMut<T> + Send) = match case.buffer {
-            true => {
-                buffer.fill(value);
-                &mut buffer.range_mut(range.clone()).unwrap()
-            }
-            false => {
-                slice.fill(value);
-                &mut &mut slice[range.clone()]
-            }
-        };
+        input.fill(case);
+        let (mut input, mut output) = (input.data(case), output.data(case));
         comm.barrier().await.unwrap();
         let start = Instant::now();
-        for _ in 0..calls {
-            let call = comm.all_reduce(data).op(case.op);
-            let call = if case.scaled { call.scale(value) } else { call };
-            if case.driver == Driver::Wait { call.wait() } else { call.await }.unwrap();
+        for step in 0..calls {
+            call(comm, case, step % case.world, &counts, &mut *input, &mut *output).await;
         }
         let mut most = [start.elapsed().as_secs_f64(), begun.elapsed().as_secs_f64()];
         comm.all_reduce(&mut most).op(ReduceOp::Max).await.unwrap();
-        batches.push(most[0] * 1e6 / f64::from(calls));
+        batches.push(most[0] * 1e6 / calls as f64);
         if batches.len() >= 7 && most[1] > TIME_PER_SIZE.as_secs_f64() {
             batches.sort_by(f64::total_cmp);
             return batches[batches.len() / 2];
+        }
+    }
+}
+
+async fn call<T: Element>(
+    comm: &Communicator,
+    case: Case,
+    root: usize,
+    counts: &[usize],
+    input: &mut Data<'_, T>,
+    output: &mut Data<'_, T>,
+) {
+    macro_rules! finish {
+        ($call:expr) => {
+            _ = if case.driver == Driver::Wait { $call.wait() } else { $call.await }.unwrap()
+        };
+    }
+    match case.operation {
+        Operation::AllReduce if case.scaled => finish!(comm.all_reduce(input).scale(Memory::<T>::value())),
+        Operation::AllReduce => finish!(comm.all_reduce(input).op(case.op)),
+        Operation::Reduce => finish!(comm.reduce(input, root)),
+        Operation::Broadcast => finish!(comm.broadcast(input, root)),
+        Operation::ReduceScatter => finish!(comm.reduce_scatter(input, output)),
+        Operation::AllGather => finish!(comm.all_gather(input, output)),
+        Operation::AllToAll => finish!(comm.all_to_all(input, output)),
+        Operation::Gather => finish!(comm.gather(input, output, root)),
+        Operation::Scatter => finish!(comm.scatter(input, output, root)),
+        Operation::AllGatherV => finish!(comm.all_gather_v(input, output, counts)),
+        Operation::AllToAllV => finish!(comm.all_to_all_v(input, counts, output)),
+        Operation::Relay => {
+            let (rank, world) = (comm.rank(), case.world);
+            if rank > 0 {
+                finish!(comm.recv(input, rank - 1));
+            }
+            finish!(comm.send(input, (rank + 1) % world));
+            if rank == 0 {
+                finish!(comm.recv(input, world - 1));
+            }
         }
     }
 }
