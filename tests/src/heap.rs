@@ -6,7 +6,12 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 static ALLOCATIONS: AtomicUsize = AtomicUsize::new(0);
 static LIVE_BYTES: AtomicUsize = AtomicUsize::new(0);
-thread_local!(static ON_THIS_THREAD: Cell<usize> = const { Cell::new(0) });
+thread_local! {
+    static ON_THIS_THREAD: Cell<usize> = const { Cell::new(0) };
+    // A thread may free what another allocated.
+    static HELD_BYTES: Cell<isize> = const { Cell::new(0) };
+    static PEAK_BYTES: Cell<isize> = const { Cell::new(0) };
+}
 
 /// The system's allocator, with counts.
 pub struct Counting;
@@ -26,12 +31,22 @@ impl Counting {
     pub fn live_bytes(&self) -> usize {
         LIVE_BYTES.load(Relaxed)
     }
+
+    /// The most that `work` held at once on the calling thread.
+    pub fn peak_bytes(&self, work: impl FnOnce()) -> usize {
+        HELD_BYTES.set(0);
+        PEAK_BYTES.set(0);
+        work();
+        PEAK_BYTES.get() as usize
+    }
 }
 
 fn count(layout: Layout) {
     ALLOCATIONS.fetch_add(1, Relaxed);
     LIVE_BYTES.fetch_add(layout.size(), Relaxed);
     ON_THIS_THREAD.set(ON_THIS_THREAD.get() + 1);
+    HELD_BYTES.set(HELD_BYTES.get() + layout.size() as isize);
+    PEAK_BYTES.set(PEAK_BYTES.get().max(HELD_BYTES.get()));
 }
 
 // SAFETY: it passes every request on to the system's allocator, and counting allocates nothing.
@@ -51,6 +66,7 @@ unsafe impl GlobalAlloc for Counting {
 
     unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
         LIVE_BYTES.fetch_sub(layout.size(), Relaxed);
+        HELD_BYTES.set(HELD_BYTES.get() - layout.size() as isize);
         // SAFETY: the caller's promises are the same.
         unsafe { System.dealloc(pointer, layout) }
     }

@@ -12,6 +12,21 @@ const IS_RANK: &str = "FANFOLD_TEST_IS_RANK";
 /// A rank's status when it has passed. Zero would also be that of a program that found no such test.
 const PASSED: i32 = 42;
 
+/// This program, told to run only the calling test.
+pub fn this_test() -> Command {
+    this_test_under(&[])
+}
+
+/// As [`this_test`], run by `wrapper`: a program and its arguments.
+pub fn this_test_under(wrapper: &[&str]) -> Command {
+    let program = std::env::current_exe().unwrap();
+    let mut words = wrapper.iter().map(Path::new).chain([&*program]);
+    let mut command = Command::new(words.next().unwrap());
+    command.args(words);
+    command.args(["--exact", std::thread::current().name().unwrap(), "--nocapture", "--include-ignored"]);
+    command
+}
+
 /// In a rank's process, joins, runs `rank` and exits. In the test's own process, does nothing.
 pub fn as_rank(rank: impl AsyncFnOnce(&Communicator)) {
     if std::env::var_os(IS_RANK).is_some() {
@@ -44,8 +59,7 @@ pub fn run_ranks(world: usize, transport: &str, folder: &Path) -> Vec<(ExitStatu
     println!("{world} processes, {transport}");
     let rendezvous = Rendezvous::reserve();
     let command = |rank| {
-        let mut command = Command::new(std::env::current_exe().unwrap());
-        command.args(["--exact", std::thread::current().name().unwrap(), "--nocapture", "--include-ignored"]);
+        let mut command = this_test();
         command.envs(["HOME", "TMPDIR", "XDG_CONFIG_HOME", "XDG_RUNTIME_DIR"].map(|name| (name, folder)));
         command.current_dir(folder).env(IS_RANK, "1").env("FANFOLD_TRANSPORTS", transport);
         place(command, rank, world, &rendezvous.address())

@@ -3,7 +3,7 @@
 use std::process::Command;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::Signal;
 use tempfile::TempDir;
 
 use crate::processes::{Process, place};
@@ -80,7 +80,7 @@ impl Job {
 
     /// Sends a process a signal.
     pub fn signal(&self, name: usize, signal: Signal) {
-        kill_process(Pid::from_raw(self.processes[name].id() as i32).unwrap(), signal).unwrap();
+        self.processes[name].signal(signal);
     }
 
     /// The outcomes that a process has had so far of the steps with this verb.

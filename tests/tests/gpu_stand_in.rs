@@ -10,12 +10,13 @@ use std::time::Duration;
 use fanfold::{DeviceBuffer, Gpu};
 use fanfold_actors::gpu::{Completion, DeviceRegion, DeviceStorage, GpuActor, Operand, Reduce};
 use fanfold_core::{DataType, ReduceOp, Result, Width};
+use fanfold_tests::assert_fails;
 use fanfold_tests::driver::{self, StandIn};
 use fanfold_tests::heap::Counting;
 use fanfold_tests::polling::until;
 use futures::FutureExt;
 use futures::executor::block_on;
-use gpu_checks::{assert_fails, download, reduce, upload};
+use gpu_checks::{download, reduce, upload};
 
 gpu_checks!(
     #[cfg(test)]

@@ -22,9 +22,7 @@ const INQUIRY: Duration = Duration::from_secs(2);
 const MOST_BYTES: usize = 128 << 20;
 
 fn seeds() -> std::ops::Range<u64> {
-    let range = std::env::var("FUZZ_SEEDS").unwrap_or("0..150".into());
-    let (first, end) = range.split_once("..").expect("FUZZ_SEEDS is a range, such as 0..100");
-    first.parse().unwrap()..end.parse().unwrap()
+    fanfold_tests::seeds("FUZZ_SEEDS", 0..150)
 }
 
 /// Links every pair. `garble` is asked once for each of rank 0's links.

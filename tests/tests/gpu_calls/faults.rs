@@ -1,6 +1,7 @@
 //! Errors of the driver, and kernels that run late.
 
 use fanfold::{Communicator, Error, Result};
+use fanfold_tests::assert_fails;
 use fanfold_tests::driver::StandIn;
 use fanfold_tests::held::Memory::Slice;
 use fanfold_tests::held::{Held, junk};
@@ -9,7 +10,6 @@ use fanfold_tests::polling::{Polled, until};
 use fanfold_tests::ranks::{assert_works, lanes, run, together, transports, world};
 use fanfold_tests::values::{assert_same, numbers};
 
-use crate::assert_fails;
 use crate::paths::on;
 
 const COUNT: usize = 1000;
@@ -41,7 +41,7 @@ fn a_sticky_error_fails_only_the_calls_on_its_gpu() {
         let [own, peers] = sum_after(&comms, [bad, good], || bad.fault_next());
         assert_fails(own, "CUDA_ERROR_ILLEGAL_ADDRESS");
         match transport {
-            "shm" => assert_fails(peers, "rank 0"),
+            "shm" => drop(assert_fails(peers, "rank 0")),
             // Its own data may have left before the fault.
             _ => assert!(matches!(peers, Ok(()) | Err(Error::Failed { rank: 0, .. })), "{peers:?}"),
         }

@@ -58,9 +58,3 @@ on_any_driver! {
 fn device(turn: usize, margin: usize) -> Memory {
     Memory::Device { gpu: turn % Gpu::count().min(2), margin }
 }
-
-#[track_caller]
-fn assert_fails<T>(outcome: fanfold::Result<T>, words: &str) {
-    let message = outcome.err().expect("it should fail").to_string();
-    assert!(message.contains(words), "{message:?} does not mention {words:?}");
-}

@@ -5,10 +5,11 @@ use fanfold_actors::gpu::{DeviceRegion, DeviceStorage, GpuActor};
 use fanfold_core::reduce::reference;
 use fanfold_core::{DataType, Element, F8E4M3, F8E5M2, ReduceOp, bf16, f16, with_element};
 use fanfold_gpu::kernel::MAX_OPERANDS;
+use fanfold_tests::assert_fails;
 use fanfold_tests::values::{draw, from_bits, operators};
 use futures::executor::block_on;
 
-use super::{assert_fails, download, reduce, upload};
+use super::{download, reduce, upload};
 
 /// Every rank reduces its own block, as in an all-reduce.
 fn run<T: Element>(op: ReduceOp, inputs: &[DeviceRegion], outputs: &[DeviceRegion]) {

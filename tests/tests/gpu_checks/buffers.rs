@@ -3,8 +3,9 @@
 use fanfold::{DeviceBuffer, Gpu};
 use fanfold_actors::gpu::{DeviceRegion, DeviceStorage, GpuActor};
 use fanfold_core::{DataType, Error, ReduceOp};
+use fanfold_tests::assert_fails;
 
-use super::{assert_fails, download, reduce, upload};
+use super::{download, reduce, upload};
 
 pub fn buffers_and_ranges_copy_both_ways() {
     let gpu = Gpu::open(0).unwrap();

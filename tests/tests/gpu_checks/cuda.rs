@@ -6,11 +6,11 @@ use cudarc::driver::sys::CUgraphInstantiate_flags;
 use cudarc::driver::sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL;
 use cudarc::driver::{CudaContext, CudaGraph, CudaSlice, CudaStream};
 use fanfold::{DeviceBuffer, Gpu, ReduceOp, StreamCommunicator};
+use fanfold_tests::assert_fails;
 use fanfold_tests::ranks::{run, together, world};
 use fanfold_tests::rerun::{as_rank, assert_passed, in_processes, run_ranks};
 use fanfold_tests::values::{assert_same, numbers, sum_of_numbers};
 
-use super::assert_fails;
 use super::streams::{ROUTES, Route, placed, two_gpus};
 
 /// A stream that is ready for graphs, whose slices record no events.

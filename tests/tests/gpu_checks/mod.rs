@@ -81,9 +81,3 @@ pub fn download<T: Element>(region: &DeviceRegion) -> Vec<T> {
     region.read(bytemuck::cast_slice_mut(&mut values)).unwrap();
     values
 }
-
-#[track_caller]
-pub fn assert_fails<T>(outcome: Result<T>, words: &str) {
-    let message = outcome.err().expect("it should fail").to_string();
-    assert!(message.contains(words), "{message:?} does not mention {words:?}");
-}

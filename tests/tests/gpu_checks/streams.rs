@@ -5,12 +5,12 @@ use std::time::Duration;
 use fanfold::{Communicator, DeviceBuffer, Error, Gpu, StreamCommunicator};
 use fanfold_core::{DataType, Element, ReduceOp, bf16, with_element};
 use fanfold_gpu::{Device, Priority, Stream};
+use fanfold_tests::assert_fails;
 use fanfold_tests::driver::StandIn;
 use fanfold_tests::ranks::{TIMEOUT, run, together, world};
 use fanfold_tests::rerun::in_processes;
 use fanfold_tests::values::{assert_same, draw, numbers, operators, sum_of_numbers};
 
-use super::assert_fails;
 use super::model::Form::*;
 use super::model::{Case, FORMS, check};
 

@@ -5,12 +5,13 @@ use std::os::unix::fs::FileExt;
 use fanfold::{DeviceBuffer, Error, Gpu};
 use fanfold_actors::gpu::GpuActor;
 use fanfold_gpu::FreesPaused;
+use fanfold_tests::assert_fails;
 use fanfold_tests::driver::{self, StandIn};
 use fanfold_tests::polling::until;
 use fanfold_tests::rerun::{as_rank, assert_passed, run_ranks};
 use futures::executor::block_on;
 
-use crate::gpu_checks::{assert_fails, download, upload};
+use crate::gpu_checks::{download, upload};
 
 #[test]
 fn a_device_says_what_it_is() {

@@ -8,6 +8,7 @@ use cudarc::driver::sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCA
 use fanfold::{Error, ReduceOp};
 use fanfold_gpu::Device;
 use fanfold_gpu::kernel::WaitingBlocks;
+use fanfold_tests::assert_fails;
 use fanfold_tests::driver::{self, StandIn};
 use fanfold_tests::polling::until;
 use fanfold_tests::ranks::{TRANSPORTS, run, together, world};
@@ -15,7 +16,6 @@ use fanfold_tests::rerun::{as_rank, assert_passed, run_ranks};
 use fanfold_tests::values::{assert_same, numbers, sum_of_numbers};
 use rustix::process::{Signal, getpid, kill_process};
 
-use crate::gpu_checks::assert_fails;
 use crate::gpu_checks::cuda::{download, pair, untracked};
 use crate::gpu_checks::model::{Case, Form, check};
 use crate::gpu_checks::streams::{Rank, Route, all_numbers, assert_spoiled, join, ranks, start_sums};

@@ -6,7 +6,6 @@ use fanfold::{CallOutcome, CallRecord, Communicator, Error, Operation, Report};
 use fanfold_tests::processes::{Process, wait_until};
 use fanfold_tests::ranks::{assert_works, each, run, together, world, worlds};
 use futures::FutureExt;
-use rustix::process::{Pid, Signal, kill_process};
 
 use crate::job::{Job, as_rank, await_sign};
 
@@ -135,7 +134,7 @@ fn a_stopped_rank_and_a_dead_one_are_listed_and_a_blocked_one_answers() {
     let ranks = [0, 1, 2, 3].map(|rank| Process::start(job.command(rank).env_remove("FANFOLD_TRACE")));
     wait_until("all joined", || ranks.iter().all(|rank| rank.output().contains("joined")));
     let [asker, _blocked, stopped, dead] = ranks;
-    kill_process(Pid::from_raw(stopped.id() as i32).unwrap(), Signal::STOP).unwrap();
+    stopped.stop();
     drop(dead);
     job.give("ask");
     asker.succeeds();

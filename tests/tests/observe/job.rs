@@ -6,6 +6,7 @@ use std::process::Command;
 use fanfold::Communicator;
 use fanfold_tests::processes::{Process, place, wait_until};
 use fanfold_tests::ranks::{Rendezvous, TIMEOUT, run};
+use fanfold_tests::rerun::this_test_under;
 use tempfile::TempDir;
 
 use crate::timeline::Timeline;
@@ -57,11 +58,7 @@ impl Job {
 
     /// `wrapper` is a program and its arguments, which runs the rank.
     pub fn command_under(&self, wrapper: &[&str], rank: usize) -> Command {
-        let program = std::env::current_exe().unwrap();
-        let mut words = wrapper.iter().map(Path::new).chain([&*program]);
-        let mut command = Command::new(words.next().unwrap());
-        command.args(words).args(["--exact", std::thread::current().name().unwrap()]);
-        command.args(["--nocapture", "--include-ignored"]);
+        let mut command = this_test_under(wrapper);
         let folder = self.path(rank).with_file_name("");
         std::fs::create_dir_all(&folder).unwrap();
         command.current_dir(folder).env(FOLDER, self.folder.path()).env("FANFOLD_TRACE", " trace.json\r\n");

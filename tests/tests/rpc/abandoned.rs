@@ -4,14 +4,14 @@ use std::time::Duration;
 
 use fanfold::Error;
 use fanfold::rpc::MAX_CALLS;
+use fanfold_tests::assert_fails;
 use fanfold_tests::polling::{Fate, Polled, at_each_yield_point};
 use futures::StreamExt;
 use futures::future::join_all;
 use rustix::process::Signal;
 
-use crate::assert_fails;
 use crate::service::*;
-use crate::stage::{signal, until_running, with_servers};
+use crate::stage::{until_running, with_servers};
 
 #[test]
 fn dropping_a_call_or_a_stream_drops_its_handler() {
@@ -90,7 +90,7 @@ fn a_killed_client_loses_only_its_own_calls() {
 fn the_server_keeps_the_deadline_of_a_client_that_has_stopped() {
     with_servers(async |client, server| {
         let hurrier = server.client_process("hurrier");
-        signal(&hurrier, Signal::STOP);
+        hurrier.stop();
         until_running(&client, 0).await;
     });
 }
@@ -100,10 +100,10 @@ fn a_killed_server_fails_every_call_and_is_named() {
     with_servers(async |client, server| {
         let mut stream = client.stream(RAMPS, &(u32::MAX, 300_000, None));
         stream.next().await.unwrap().unwrap();
-        signal(&server.process, Signal::STOP);
+        server.process.stop();
         let mut calls = launch([client.call(HANG, &ramp(0, 5_000_000))]);
         calls.extend(launch((0..MAX_CALLS + 10).map(|_| client.call(HANG, &ramp(0, 1)))));
-        signal(&server.process, Signal::KILL);
+        server.process.signal(Signal::KILL);
         let gone = format!("the service at {} is gone", server.address);
         for outcome in join_all(calls).await {
             assert!(matches!(assert_fails(outcome, &gone), Error::Disconnected { .. }));
@@ -116,10 +116,10 @@ fn a_killed_server_fails_every_call_and_is_named() {
 #[test]
 fn a_stopped_server_costs_a_deadline_and_then_goes_on() {
     with_servers(async |client, server| {
-        signal(&server.process, Signal::STOP);
+        server.process.stop();
         let hurried = client.with_timeout(Duration::from_millis(30));
         assert_fails(hurried.call(HANG, &ramp(0, 5_000_000)).await, "timed out");
-        signal(&server.process, Signal::CONT);
+        server.process.signal(Signal::CONT);
         assert_ramp(&client.call(MAKE, &100_000).await.unwrap(), 0, 100_000);
         until_running(&client, 0).await;
     });

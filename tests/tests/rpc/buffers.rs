@@ -6,7 +6,7 @@ use fanfold_tests::ranks::run;
 use rustix::process::Signal;
 
 use crate::service::*;
-use crate::stage::{Server, play_role, signal, with_servers};
+use crate::stage::{Server, play_role, with_servers};
 
 #[test]
 fn buffers_of_every_size_come_back_unchanged() {
@@ -48,7 +48,7 @@ fn a_buffer_outlives_the_process_that_sent_it() {
     with_servers(async |client, server| {
         drop(server.client_process("donor"));
         let kept = client.call(SWAP, &ramp(0, 1)).await.unwrap().unwrap();
-        signal(&server.process, Signal::KILL);
+        server.process.signal(Signal::KILL);
         while client.call(ADD, &(1, 2)).await.is_ok() {}
         assert_ramp(&kept, 7, 500_000);
     });

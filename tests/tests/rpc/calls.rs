@@ -4,13 +4,13 @@ use std::time::Duration;
 
 use fanfold::rpc::{MAX_CALLS, Method, Router, Streaming};
 use fanfold::{Error, HostBuffer, RpcError, TraceContext};
+use fanfold_tests::assert_fails;
 use fanfold_tests::ranks::run;
 use futures::future::{join_all, try_join_all};
 use futures::{StreamExt, TryStreamExt};
 use tokio::sync::{mpsc, oneshot};
 use tower::{ServiceBuilder, ServiceExt};
 
-use crate::assert_fails;
 use crate::service::*;
 use crate::stage::{client_of, settings, until_running, with_servers};
 

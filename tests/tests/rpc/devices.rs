@@ -2,10 +2,10 @@
 
 use fanfold::rpc::Method;
 use fanfold::{DeviceBuffer, Gpu, HostBuffer};
+use fanfold_tests::assert_fails;
 use fanfold_tests::driver;
 use fanfold_tests::ranks::run;
 
-use crate::assert_fails;
 use crate::service::*;
 use crate::stage::{LINKS, client_of};
 

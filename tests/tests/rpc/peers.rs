@@ -3,12 +3,12 @@
 use std::time::Duration;
 
 use fanfold::{Address, Error};
+use fanfold_tests::assert_fails;
 use fanfold_tests::ranks::{Rendezvous, TIMEOUT, run};
 use futures::future::{try_join, try_join_all};
 use tokio::io::AsyncWriteExt;
 use tokio::net::TcpStream;
 
-use crate::assert_fails;
 use crate::service::{ADD, router};
 use crate::stage::{LINKS, Server, play_role, settings};
 

@@ -10,12 +10,11 @@ use fanfold_tests::processes::wait_until;
 use fanfold_tests::ranks::run;
 use futures::future::try_join_all;
 use futures::{StreamExt, TryFutureExt};
-use rustix::process::Signal;
 use tokio::sync::Barrier;
 use tower::ServiceExt;
 
 use crate::service::*;
-use crate::stage::{Server, client_of, play_role, signal, until_running, with_servers};
+use crate::stage::{Server, client_of, play_role, until_running, with_servers};
 
 const A_WHILE: Duration = Duration::from_millis(50);
 
@@ -39,7 +38,7 @@ fn a_stream_runs_only_a_window_ahead_of_its_reader() {
 fn a_client_that_never_reads_costs_little_memory_and_holds_up_nobody() {
     with_servers(async |client, server| {
         let hoarder = server.client_process("hoarder");
-        signal(&hoarder, Signal::STOP);
+        hoarder.stop();
         tokio::time::sleep(A_WHILE).await;
         for _ in 0..20 {
             assert_ramp(&client.call(MAKE, &(1 << 20)).await.unwrap(), 0, 1 << 20);

@@ -1,11 +1,11 @@
 //! Remote calls between the ranks of a world.
 
 use fanfold::rpc::{Method, Router};
+use fanfold_tests::assert_fails;
 use fanfold_tests::ranks::{run, world, worlds};
 use fanfold_tests::rerun::in_processes;
 use futures::future::try_join_all;
 
-use crate::assert_fails;
 use crate::service::*;
 use crate::stage::until_running;
 

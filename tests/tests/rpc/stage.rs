@@ -1,13 +1,12 @@
 //! Servers and clients as processes: each is this program again, running only the test that started it.
 
-use std::process::Command;
 use std::time::Duration;
 
 use fanfold::rpc::{Client, Router};
 use fanfold::{Builder, Encryption, Peer};
 use fanfold_tests::processes::{Process, SECRET, wait_until};
 use fanfold_tests::ranks::{TIMEOUT, run};
-use rustix::process::{Pid, Signal, kill_process};
+use fanfold_tests::rerun::this_test;
 
 use crate::service::{self, RUNNING};
 
@@ -35,9 +34,7 @@ pub async fn client_of(link: &str, router: Router) -> Client {
 
 /// Starts a process in `role`, and returns it with what it said once it was ready.
 fn cast(role: [&str; 3]) -> (Process, String) {
-    let mut command = Command::new(std::env::current_exe().unwrap());
-    command.args(["--exact", std::thread::current().name().unwrap(), "--nocapture"]);
-    let (process, mut said) = (Process::start(command.env(ROLE, role.join(" "))), None);
+    let (process, mut said) = (Process::start(this_test().env(ROLE, role.join(" "))), None);
     wait_until("a process was ready", || {
         let output = process.output();
         said = output.split_once(READY).and_then(|(_, rest)| Some(rest.split_once('\n')?.0.to_owned()));
@@ -66,10 +63,6 @@ pub fn play_role() {
         _ => tokio::runtime::Runtime::new().unwrap().block_on(serving),
     };
     panic!("it stopped serving: {outcome:?}");
-}
-
-pub fn signal(process: &Process, signal: Signal) {
-    kill_process(Pid::from_raw(process.id() as i32).unwrap(), signal).unwrap();
 }
 
 /// A process that serves [`service::router`].

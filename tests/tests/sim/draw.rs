@@ -5,19 +5,15 @@ use std::panic::{RefUnwindSafe, catch_unwind};
 use std::time::Duration;
 
 use fanfold::Element;
+use fanfold_tests::seeds;
 use fanfold_tests::values::difference;
 use fanfold_transports::sim::{Layout, Path};
 use fastrand::Rng;
 
 /// Runs `test` for each seed of `usual`, or of `SIM_SEEDS`, and names those that fail.
 pub fn for_seeds(usual: Range<u64>, test: impl Fn(&mut Rng) + RefUnwindSafe) {
-    let seeds = std::env::var("SIM_SEEDS").map_or(usual, |range| {
-        let ends =
-            range.split_once("..").and_then(|(first, end)| Some(first.parse().ok()?..end.parse().ok()?));
-        ends.expect("SIM_SEEDS is a range, such as 0..100")
-    });
     let fails = |&seed: &u64| catch_unwind(|| test(&mut Rng::with_seed(seed))).is_err();
-    let failed: Vec<_> = seeds.filter(fails).take(5).collect();
+    let failed: Vec<_> = seeds("SIM_SEEDS", usual).filter(fails).take(5).collect();
     assert!(failed.is_empty(), "the seeds {failed:?} failed: repeat seed N with SIM_SEEDS=N..N+1");
 }
 

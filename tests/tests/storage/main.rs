@@ -15,6 +15,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use fanfold_tests::processes::Process;
+use fanfold_tests::rerun::this_test;
 use tempfile::TempDir;
 
 const MIB: usize = 1 << 20;
@@ -40,8 +41,7 @@ fn assert_fails<T: Debug>(outcome: fanfold::Result<T>, words: &[&str]) {
 
 /// The running test again, in a process where [`as_child`] gives `path`.
 fn child(path: &Path) -> Command {
-    let mut command = Command::new(std::env::current_exe().unwrap());
-    command.args(["--exact", std::thread::current().name().unwrap(), "--nocapture", "--include-ignored"]);
+    let mut command = this_test();
     command.env(CHILD, path);
     command
 }

@@ -10,7 +10,7 @@ use rustix::process::Signal;
 
 use crate::abandoned::abandon;
 use crate::accesses::{Lists, from_host, on_host};
-use crate::processes::{receive_ticket, send_ticket, signal, with_child};
+use crate::processes::{receive_ticket, send_ticket, with_child};
 use crate::{count, counting, hold, refusal, transports, worlds};
 
 /// More than the chunks that are in flight at once.
@@ -202,10 +202,10 @@ fn a_holder_in_another_process_keeps_no_device_pages_when_it_is_stopped() {
         let mut seen = zeros.clone();
         grant.open().unwrap().get(&mut seen, 0).wait().unwrap();
         assert!(seen.into_iter().eq((0..100_000).rev()));
-        signal(&holder, Signal::STOP);
+        holder.stop();
         grant.revoke().wait().unwrap();
         window.write(..).unwrap().store(&zeros).unwrap();
-        signal(&holder, Signal::CONT);
+        holder.signal(Signal::CONT);
         comm.recv(&mut [0u8], 1).wait().unwrap();
         assert!(window.read(..).unwrap().to_vec().unwrap() == zeros);
     });

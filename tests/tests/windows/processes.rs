@@ -1,13 +1,13 @@
 //! Holders and owners that are processes of their own, and are killed or stopped.
 
-use std::process::Command;
 use std::time::Duration;
 
 use fanfold::{Access, Communicator, Ending, Error, Grant, HostBuffer, Ticket, Window, WindowError};
 use fanfold_tests::polling::{Polled, until};
 use fanfold_tests::processes::{Process, SECRET, place};
 use fanfold_tests::ranks::Rendezvous;
-use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
+use fanfold_tests::rerun::this_test;
+use rustix::process::Signal;
 
 use crate::{Host, builder, refusal, transports};
 
@@ -21,9 +21,7 @@ pub fn with_child(child: impl FnOnce(&Communicator), parent: impl Fn(&str, &Comm
         std::process::exit(0);
     }
     for transport in transports() {
-        let (rendezvous, mut command) =
-            (Rendezvous::reserve(), Command::new(std::env::current_exe().unwrap()));
-        command.args(["--exact", std::thread::current().name().unwrap(), "--nocapture"]);
+        let (rendezvous, mut command) = (Rendezvous::reserve(), this_test());
         command.env(CHILD_TRANSPORT, &transport);
         let process = Process::start(&mut place(command, 1, 2, &rendezvous.address()));
         let joining = builder(&transport).rank(0).world_size(2).rendezvous(rendezvous.address());
@@ -38,14 +36,6 @@ pub fn send_ticket(comm: &Communicator, grant: &Grant<u32>) {
 
 pub fn receive_ticket(comm: &Communicator) -> Option<Ticket<u32>> {
     Some(postcard::from_bytes(&comm.recv_vec(1 - comm.rank()).wait().ok()?.data).unwrap())
-}
-
-pub fn signal(process: &Process, signal: Signal) {
-    let pid = Pid::from_raw(process.id() as i32).unwrap();
-    kill_process(pid, signal).unwrap();
-    if signal == Signal::STOP {
-        assert!(waitpid(Some(pid), WaitOptions::UNTRACED).unwrap().unwrap().1.stopped());
-    }
 }
 
 /// For each ticket, puts until it is refused, and then says so.
@@ -65,7 +55,7 @@ fn stop_while_putting(comm: &Communicator, window: &Host<u32>, holder: &Process)
     send_ticket(&comm.with_timeout(Duration::from_millis(200)), &grant);
     let (own, mut last) = (grant.open().unwrap(), [0]);
     until(|| own.get(&mut last, LEN - 1).wait().is_ok() && last == [7]);
-    signal(holder, Signal::STOP);
+    holder.stop();
     grant
 }
 
@@ -89,7 +79,7 @@ fn catch_inside(
             return Some(grant);
         }
         window.write(..).unwrap().fill(0);
-        signal(holder, Signal::CONT);
+        holder.signal(Signal::CONT);
         comm.recv(&mut [0u8], 1).wait().unwrap();
         assert!(window.read(..).unwrap()[..] == vec![0; LEN]);
     }
@@ -108,7 +98,7 @@ fn a_stopped_holder_keeps_pages_only_while_it_could_still_write() {
     with_child(put_until_refused, |transport, comm, holder| {
         let window = zeros();
         if let Some(grant) = catch_inside(transport, comm, &window, &holder) {
-            signal(&holder, Signal::CONT);
+            holder.signal(Signal::CONT);
             assert_eq!(returned(&grant), Ending::Revoked);
             window.write(..).unwrap().fill(0);
             comm.recv(&mut [0u8], 1).wait().unwrap();
@@ -124,7 +114,7 @@ fn the_end_of_the_link_frees_no_pages_but_the_death_of_the_holder_does() {
         if let Some(grant) = catch_inside(transport, comm, &window, &holder) {
             comm.abort();
             assert!(matches!(grant.returned().wait(), Err(Error::Timeout { rank: 1, .. })));
-            signal(&holder, Signal::KILL);
+            holder.signal(Signal::KILL);
             assert_eq!(returned(&grant), Ending::Revoked);
             assert!(window.write(..).is_ok());
         }
@@ -136,7 +126,7 @@ fn the_pages_of_a_holder_that_is_killed_in_a_put_come_back() {
     with_child(put_until_refused, |_, comm, holder| {
         let window = zeros();
         let grant = stop_while_putting(comm, &window, &holder);
-        signal(&holder, Signal::KILL);
+        holder.signal(Signal::KILL);
         assert!(matches!(grant.notified().wait(), Err(Error::PeerGone { rank: 1, .. })));
         assert!(matches!(returned(&grant), Ending::HolderGone(Error::PeerGone { rank: 1, .. })));
         assert!(window.write(..).is_ok());
@@ -176,20 +166,20 @@ fn a_holder_hears_of_an_owner_that_is_stopped_or_killed() {
         let (ticket, mut seen) = (receive_ticket(comm).unwrap(), HostBuffer::zeroed(1).unwrap());
         let remote = comm.open(&ticket).wait().unwrap();
         remote.put(&[7], 5).wait().unwrap();
-        signal(&owner, Signal::STOP);
+        owner.stop();
         let hurried = comm.with_timeout(Duration::from_millis(50));
         assert!(matches!(hurried.open(&ticket).wait(), Err(Error::Timeout { rank: 1, .. })));
         if transport == "rdma" {
             // The first access of a buffer needs the owner, to connect a queue pair.
-            signal(&owner, Signal::CONT);
+            owner.signal(Signal::CONT);
             remote.get(&mut HostBuffer::zeroed(1).unwrap(), 0).wait().unwrap();
-            signal(&owner, Signal::STOP);
+            owner.stop();
         } else if transport != "shm" {
-            signal(&owner, Signal::CONT);
+            owner.signal(Signal::CONT);
         }
         remote.get(&mut seen, 5).wait().unwrap();
         assert_eq!(seen[..], [7]);
-        signal(&owner, Signal::KILL);
+        owner.signal(Signal::KILL);
         until(|| matches!(remote.get(&mut seen, 5).wait(), Err(Error::PeerGone { rank: 1, .. })));
     });
 }
@@ -211,13 +201,13 @@ fn a_put_that_is_closed_under_never_delivers_what_its_memory_holds_later() {
         }
         let remote = comm.open(&receive_ticket(comm).unwrap()).wait().unwrap();
         let mut data = HostBuffer::from_slice(&vec![7; LEN]).unwrap();
-        signal(&owner, Signal::STOP);
+        owner.stop();
         let mut put = Polled::new(remote.put(&data, 0));
         assert!(!put.poll());
         // The owner asks for the data before it answers this.
-        signal(&owner, Signal::CONT);
+        owner.signal(Signal::CONT);
         (0..2).for_each(|_| remote.get(&mut [0], 0).wait().unwrap());
-        signal(&owner, Signal::STOP);
+        owner.stop();
         (0..100).for_each(|_| assert!(!put.poll()));
         let _closed = comm.close();
         until(|| put.poll());
@@ -227,7 +217,7 @@ fn a_put_that_is_closed_under_never_delivers_what_its_memory_holds_later() {
         std::thread::sleep(Duration::from_millis(100));
         data.fill(!0);
         let _next = HostBuffer::from_slice(&data).unwrap();
-        signal(&owner, Signal::CONT);
+        owner.signal(Signal::CONT);
         owner.succeeds();
     });
 }
