@@ -3,6 +3,7 @@
 mod folder;
 mod limits;
 mod ports;
+mod redis;
 
 use std::process::Command;
 

@@ -1,12 +1,14 @@
 //! The stores in which ranks can leave each other a few bytes: a folder, or a Redis server.
 
+use std::error::Error;
 use std::fs::{self, File, Permissions};
 use std::io::{self, Read, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
-use std::time::Duration;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-use redis::{Client, Cmd, Connection, FromRedisValue};
+use redis::{Client, Cmd, Connection, FromRedisValue, RedisError, RedisResult};
 
 use crate::join::address::StoreAddress;
 
@@ -36,8 +38,8 @@ pub(super) fn open(address: &StoreAddress) -> io::Result<Box<dyn Store>> {
             Ok(Box::new(Folder(folder.clone())))
         }
         StoreAddress::Redis { credentials, server, job } => {
-            let connection = connect(&format!("redis://{credentials}{server}")).map_err(io::Error::other)?;
-            Ok(Box::new(Redis { connection, job: job.clone() }))
+            let url = format!("redis://{credentials}{server}");
+            Ok(Box::new(Redis { url, job: job.clone(), connection: None }))
         }
     }
 }
@@ -71,15 +73,24 @@ impl Store for Folder {
 }
 
 struct Redis {
-    connection: Connection,
+    url: String,
     job: String,
+    /// Kept only while its requests succeed, since a failure may leave half a reply in it.
+    connection: Option<Connection>,
 }
 
-fn connect(url: &str) -> redis::RedisResult<Connection> {
+fn connect(url: &str) -> RedisResult<Connection> {
     let connection = Client::open(url)?.get_connection_with_timeout(REDIS_TIMEOUT)?;
     connection.set_read_timeout(Some(REDIS_TIMEOUT))?;
     connection.set_write_timeout(Some(REDIS_TIMEOUT))?;
     Ok(connection)
+}
+
+/// A read that has a timeout is not restarted after a signal, nor after the process has been stopped.
+fn is_interruption(error: &RedisError) -> bool {
+    let cause = error.source().and_then(|cause| cause.downcast_ref::<Arc<dyn Error + Send + Sync>>());
+    let cause = cause.and_then(|cause| cause.downcast_ref::<io::Error>());
+    cause.is_some_and(|cause| cause.kind() == io::ErrorKind::Interrupted)
 }
 
 impl Redis {
@@ -87,8 +98,24 @@ impl Redis {
         redis::cmd(verb).arg(format!("{}:{name}", self.job)).clone()
     }
 
+    /// An interrupted `command` is sent again, so it must be one that the server may run twice.
     fn run<T: FromRedisValue>(&mut self, command: &Cmd) -> io::Result<T> {
-        command.query(&mut self.connection).map_err(io::Error::other)
+        // Counted from the first interruption, which may have been a long stop.
+        let mut since = None;
+        let mut has_time = || since.get_or_insert_with(Instant::now).elapsed() < REDIS_TIMEOUT;
+        loop {
+            match self.attempt(command) {
+                Err(cause) if is_interruption(&cause) && has_time() => {}
+                outcome => return outcome.map_err(io::Error::other),
+            }
+        }
+    }
+
+    fn attempt<T: FromRedisValue>(&mut self, command: &Cmd) -> RedisResult<T> {
+        let mut connection = self.connection.take().map_or_else(|| connect(&self.url), Ok)?;
+        let reply = command.query(&mut connection)?;
+        self.connection = Some(connection);
+        Ok(reply)
     }
 }
 
