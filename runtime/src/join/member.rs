@@ -4,8 +4,8 @@ use std::hash::BuildHasher;
 use std::os::unix::fs::MetadataExt;
 use std::sync::OnceLock;
 
-use fanfold_core::memory::sealed_file;
 use fanfold_core::{Error, Result};
+use fanfold_transports::ShmLink;
 use fanfold_transports::rdma::rdma_devices;
 use rustix::thread::{CpuSet, sched_getaffinity};
 use serde::{Deserialize, Serialize};
@@ -33,11 +33,11 @@ impl Member {
     /// Describes this process, and listens on its Unix socket if it can share memory.
     pub(super) fn open(allowed: Allowed) -> Result<(Listeners, Self)> {
         let id = u128::from_le_bytes(random()?);
-        let without_shm = match allowed.shm.then(|| sealed_file("fanfold-probe", 0).map(drop)) {
+        let without_shm = match allowed.shm.then(ShmLink::probe) {
             None => Some("does not allow shm".into()),
             Some(Ok(())) => None,
             Some(Err(cause)) => {
-                tracing::warn!(%cause, "memfd_create is refused, so this rank cannot use shared memory");
+                tracing::warn!(%cause, "this rank cannot use shared memory");
                 Some(format!("cannot share memory, since {cause}"))
             }
         };

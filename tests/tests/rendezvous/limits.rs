@@ -25,6 +25,19 @@ fn a_rank_without_memfd_uses_tcp_or_says_why_it_cannot() {
 }
 
 #[test]
+fn a_rank_whose_files_are_too_small_for_a_link_uses_tcp_or_says_why_it_cannot() {
+    let start = |folder: &Folder, transports| {
+        let mut ranks = [folder.place(limited("-f 1000"), 0, 2), folder.rank(1, 2)];
+        ranks.each_mut().map(|rank| Process::start(rank.env("FANFOLD_TRANSPORTS", transports)))
+    };
+    let outputs = all_succeed(start(&Folder::new(), "shm,tcp"));
+    assert!(outputs[0].contains("[127.0.0.1:"), "{outputs:?}");
+    for rank in start(&Folder::new(), "shm") {
+        rank.fails_saying("cannot share memory, since shared memory needs");
+    }
+}
+
+#[test]
 fn with_no_writable_home_a_secret_must_be_given() {
     let folder = Folder::new();
     all_succeed(folder.start(2, |_, rank| rank.env("HOME", "/dev/null").env_remove("XDG_CONFIG_HOME")));

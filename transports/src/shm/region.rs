@@ -9,6 +9,7 @@ pub use std::sync::atomic::{AtomicU32, AtomicU64, fence};
 use fanfold_core::ViewMut;
 use fanfold_core::memory::{MappedFile, sealed_file};
 
+use super::ShmLink;
 use super::queue::Half;
 
 /// Frames in flight in one direction.
@@ -58,6 +59,13 @@ pub struct Region {
 
 // SAFETY: the pointers are into `_mapped`, which moves with them.
 unsafe impl Send for Region {}
+
+impl ShmLink {
+    /// Fails, with the reason, if this process cannot make a link's memory. It touches none.
+    pub fn probe() -> io::Result<()> {
+        Region::create().map(drop)
+    }
+}
 
 impl Region {
     pub fn create() -> io::Result<OwnedFd> {
