@@ -99,7 +99,7 @@ impl Client {
     /// `method` as a [`tower_service::Service`], which is ready while fewer than
     /// [`MAX_CALLS`](super::MAX_CALLS) are in flight.
     pub fn service<A, R>(&self, method: Method<A, R>) -> MethodService<A, R> {
-        MethodService { client: self.clone(), method }
+        MethodService { client: self.clone(), method, waiter: None }
     }
 
     /// A client whose calls fail `timeout` after they are made, which cancels their handlers. Otherwise a
@@ -189,6 +189,16 @@ impl<R> Stream for ReplyStream<R> {
 pub struct MethodService<A, R> {
     client: Client,
     method: Method<A, R>,
+    /// Its number at the exchange, if it has ever waited for room.
+    waiter: Option<u64>,
+}
+
+impl<A, R> Drop for MethodService<A, R> {
+    fn drop(&mut self) {
+        if let (Some(waiter), Ok(line)) = (self.waiter, &self.client.0.line) {
+            line.with(|exchange| exchange.stop_awaiting_room(waiter));
+        }
+    }
 }
 
 impl<A, R> Clone for MethodService<A, R> {
@@ -210,7 +220,8 @@ impl<A: Serialize, R: DeserializeOwned + 'static> tower_service::Service<A> for 
 
     fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<()>> {
         let Terms { line, server, .. } = &*self.client.0;
-        let room = ready!(line.as_ref().map_err(Error::clone)?.with(|exchange| exchange.poll_room(cx)));
+        let line = line.as_ref().map_err(Error::clone)?;
+        let room = ready!(line.with(|exchange| exchange.poll_room(&mut self.waiter, cx)));
         Poll::Ready(room.map_err(|cause| server.blame(cause)))
     }
 

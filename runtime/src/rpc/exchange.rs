@@ -78,7 +78,9 @@ pub struct Exchange {
     /// The calls that are admitted and whose last letter has not come, abandoned ones included.
     in_flight: usize,
     queued: BTreeSet<u64>,
-    awaiting_room: Vec<Waker>,
+    /// By waiter, so that each holds one waker however often it asks.
+    awaiting_room: FxHashMap<u64, Waker>,
+    last_waiter: u64,
     deadlines: BTreeSet<(Instant, u64)>,
     driver: Option<u64>,
     /// A driver has looked since the task did.
@@ -103,7 +105,8 @@ impl Exchange {
             next_id: 0,
             in_flight: 0,
             queued: BTreeSet::new(),
-            awaiting_room: Vec::new(),
+            awaiting_room: FxHashMap::default(),
+            last_waiter: 0,
             deadlines: BTreeSet::new(),
             driver: None,
             attended: false,
@@ -158,16 +161,24 @@ impl Exchange {
         Some(slot)
     }
 
-    /// Whether another call would be sent at once.
-    pub fn poll_room(&mut self, cx: &mut Context<'_>) -> Poll<Result<()>> {
+    /// Whether another call would be sent at once. One that has to wait is given a number in `waiter`.
+    pub fn poll_room(&mut self, waiter: &mut Option<u64>, cx: &mut Context<'_>) -> Poll<Result<()>> {
         match &self.gone {
             Some(gone) => Poll::Ready(Err(gone.clone())),
             None if self.in_flight < MAX_CALLS => Poll::Ready(Ok(())),
             None => {
-                self.awaiting_room.push(cx.waker().clone());
+                let waiter = *waiter.get_or_insert_with(|| {
+                    self.last_waiter += 1;
+                    self.last_waiter
+                });
+                self.awaiting_room.insert(waiter, cx.waker().clone());
                 Poll::Pending
             }
         }
+    }
+
+    pub fn stop_awaiting_room(&mut self, waiter: u64) -> Option<Waker> {
+        self.awaiting_room.remove(&waiter)
     }
 
     pub fn flush(&mut self) {
@@ -281,15 +292,22 @@ impl Exchange {
             }
             None => {
                 self.in_flight = self.in_flight.saturating_sub(1);
-                self.woken.extend(self.awaiting_room.drain(..));
+                self.wake_those_awaiting_room();
             }
+        }
+    }
+
+    fn wake_those_awaiting_room(&mut self) {
+        // Draining costs the map's capacity, and this runs at the end of most calls.
+        if !self.awaiting_room.is_empty() {
+            self.woken.extend(self.awaiting_room.drain().map(|(_, waker)| waker));
         }
     }
 
     fn end(&mut self, cause: Error) {
         self.gone.get_or_insert(cause);
         self.woken.extend(self.slots.values_mut().filter_map(|slot| slot.waker.take()));
-        self.woken.extend(self.awaiting_room.drain(..));
+        self.wake_those_awaiting_room();
     }
 
     /// The task's work. Returns when it is to look again.

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::task::{Context, Wake, Waker};
 use std::time::Duration;
 
 use fanfold::HostBuffer;
@@ -11,7 +12,7 @@ use fanfold_tests::ranks::run;
 use futures::future::try_join_all;
 use futures::{StreamExt, TryFutureExt};
 use tokio::sync::Barrier;
-use tower::ServiceExt;
+use tower::{Service, ServiceExt};
 
 use crate::service::*;
 use crate::stage::{Server, client_of, play_role, until_running, with_servers};
@@ -111,6 +112,27 @@ fn a_service_is_not_ready_while_the_most_calls_are_in_flight() {
         assert!(futures::poll!(&mut ready).is_pending());
         calls.pop();
         assert_eq!(ready.await.unwrap().oneshot((1, 2)).await, Ok(3));
+    });
+}
+
+#[test]
+fn a_service_that_waits_for_room_holds_one_waker_until_it_is_dropped() {
+    struct Task;
+    impl Wake for Task {
+        fn wake(self: Arc<Self>) {
+            unreachable!("no call ends while the service waits");
+        }
+    }
+    run(async {
+        let (client, task) = (client_of("tcp", router()).await, Arc::new(Task));
+        let _calls = launch((0..MAX_CALLS).map(|_| client.call(HANG, &ramp(0, 1))));
+        let mut service = client.service(ADD);
+        for _ in 0..10 {
+            assert!(service.poll_ready(&mut Context::from_waker(&Waker::from(task.clone()))).is_pending());
+        }
+        assert_eq!(Arc::strong_count(&task), 2);
+        drop(service);
+        assert_eq!(Arc::strong_count(&task), 1);
     });
 }
 
