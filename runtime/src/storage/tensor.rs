@@ -10,10 +10,27 @@ use serde::{Deserialize, Serialize};
 
 /// The name, type and shape of a tensor in a checkpoint.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "Unchecked")]
 pub struct Tensor {
     name: String,
     dtype: Dtype,
     shape: Vec<usize>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename = "Tensor")]
+struct Unchecked {
+    name: String,
+    dtype: Dtype,
+    shape: Vec<usize>,
+}
+
+impl TryFrom<Unchecked> for Tensor {
+    type Error = String;
+
+    fn try_from(Unchecked { name, dtype, shape }: Unchecked) -> Result<Self, String> {
+        Self::new(name.clone(), dtype, shape).map_err(|problem| format!("tensor {name:?} {problem}"))
+    }
 }
 
 /// A range along one dimension of a tensor, and all of the others. In memory it is row-major.

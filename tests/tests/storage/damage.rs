@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use fanfold::storage::Checkpoint;
+use fanfold::storage::{Checkpoint, Tensor};
 use fanfold_tests::files::evict;
 
 use crate::model::{at_step, save_of};
@@ -119,4 +119,14 @@ fn an_index_is_checked_against_its_files() {
     assert_fails(open(r#""a":"one","b":"two""#), &["/two", "\"b\"", "No such file"]);
     assert_fails(open(r#""a":"../one""#), &["\"a\"", "outside the index's folder"]);
     assert_fails(open(r#""a":1"#), &["index.json", "not a safetensors index"]);
+}
+
+#[test]
+fn a_tensor_that_is_deserialised_is_checked_too() {
+    let read = |shape: [u64; 2]| {
+        serde_json::from_str::<Tensor>(&format!(r#"{{"name":"a","dtype":"F32","shape":{shape:?}}}"#))
+    };
+    assert_eq!(read([2, 3]).unwrap().len_bytes(), 24);
+    let error = read([1 << 40; 2]).unwrap_err().to_string();
+    assert!(error.contains("tensor \"a\"") && error.contains("too large to address"), "{error}");
 }
