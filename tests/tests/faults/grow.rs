@@ -110,6 +110,12 @@ fn a_grow_that_cannot_succeed_says_why_and_the_job_goes_on() {
     fails(comms.clone(), |rank| rank + 1, "passed different counts");
     fails(comms, |_| usize::MAX, "at most 65536 ranks");
     fails(world(2, "shm"), |_| 1, "no rendezvous");
+    let ports = [Rendezvous::reserve(), Rendezvous::reserve()];
+    let on_one_port = [0, 1].map(|rank| {
+        let own = ports[rank].address().rsplit_once(':').unwrap().1.parse().unwrap();
+        ports[0].rank(rank, 2).transports("tcp").port(own).connect()
+    });
+    fails(block_on(try_join_all(on_one_port)).unwrap(), |_| 1, "needs one outside FANFOLD_LISTEN_PORT");
     let comms = start(&port.address(), 2);
     let _taken = TcpListener::bind(port.address().trim_start_matches("tcp://")).unwrap();
     fails(comms, |_| 1, "cannot listen for newcomers");

@@ -10,6 +10,7 @@
 //! A newcomer that the host hangs up on starts again, so it can wait for a later intake.
 
 use std::collections::{BTreeMap, HashMap};
+use std::io::ErrorKind::AddrInUse;
 use std::net::IpAddr;
 use std::pin::pin;
 use std::time::Duration;
@@ -29,7 +30,7 @@ use crate::join::contact::Callers;
 use crate::join::door::Arrival;
 use crate::join::frame::{read_frame, write_frame};
 use crate::join::handshake::{NEWCOMER, Refusal, version_error};
-use crate::join::settings::Settings;
+use crate::join::settings::{PORT, Settings};
 use crate::join::{Connection, Endpoint, Member, Origin, Roster};
 
 /// Stands in for the launcher's name for the job, which a newcomer does not share.
@@ -139,11 +140,14 @@ async fn gather(endpoint: &Endpoint, count: usize, patience: Duration) -> Result
         return Err(Error::Join { problem: problem.into() });
     };
     let mut reception = Reception::open(at, &settings, &endpoint.key, count).map_err(|cause| {
-        let problem = format!(
-            "rank 0 cannot listen for newcomers at {at}: {cause}: a job whose rank 0 may change hosts needs a \
-             file:// or redis:// rendezvous"
-        );
-        Error::Join { problem }
+        let is_for_links = |port| settings.ports.as_ref().is_some_and(|ports| ports.contains(port));
+        let advice = match at {
+            Rendezvous::Tcp(address) if cause.kind() == AddrInUse && is_for_links(&address.port) => {
+                format!("links have taken that port, so a job that grows needs one outside {PORT}")
+            }
+            _ => "a job whose rank 0 may change hosts needs a file:// or redis:// rendezvous".into(),
+        };
+        Error::Join { problem: format!("rank 0 cannot listen for newcomers at {at}: {cause}: {advice}") }
     })?;
     let (mut arriving, mut waiting, mut deadline) =
         (FuturesUnordered::new(), Waiting::default(), pin!(sleep(patience)));
