@@ -4,6 +4,7 @@
 //! blocked still answers its peers.
 
 use std::sync::OnceLock;
+use std::time::Duration;
 
 use fanfold_core::{Error, Result};
 use parking_lot::Mutex;
@@ -39,4 +40,10 @@ pub fn start(name: &str) -> std::io::Result<Handle> {
         }
     })?;
     outcome.recv().map_err(std::io::Error::other)?
+}
+
+/// A timer of `runtime`, which any executor can poll.
+pub fn sleep(runtime: &Handle, duration: Duration) -> tokio::time::Sleep {
+    let _entered = runtime.enter();
+    tokio::time::sleep(duration)
 }

@@ -1,6 +1,5 @@
 //! Lends regions to the other ranks of this process, by tokens that can cross a link.
 
-use std::hash::{BuildHasher, RandomState};
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, LazyLock};
 
@@ -18,7 +17,7 @@ struct Ledger {
 }
 
 static LEDGER: LazyLock<Mutex<Ledger>> = LazyLock::new(|| {
-    let last_token = RandomState::new().hash_one(std::process::id());
+    let last_token = fanfold_core::random_id();
     Mutex::new(Ledger { last_token, lent: FxHashMap::default() })
 });
 
@@ -33,6 +32,9 @@ pub struct DeviceLoan {
     access: Access,
     is_settled: bool,
 }
+
+/// A loan that is settled when it is dropped, for a holder that outlives every use of the region.
+pub struct SettlingLoan(Option<DeviceLoan>);
 
 impl DeviceRegion {
     /// Lends this region. Borrowers may write to it if both it and the loan are `writable`.
@@ -65,6 +67,17 @@ impl DeviceLoan {
     pub fn settle(mut self) {
         self.is_settled = true;
         self.allocation.loans(self.access).fetch_sub(1, Ordering::Release);
+    }
+
+    /// Makes dropping it settle it.
+    pub fn settling(self) -> SettlingLoan {
+        SettlingLoan(Some(self))
+    }
+}
+
+impl Drop for SettlingLoan {
+    fn drop(&mut self) {
+        self.0.take().into_iter().for_each(DeviceLoan::settle);
     }
 }
 

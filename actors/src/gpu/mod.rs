@@ -21,7 +21,7 @@ use fanfold_gpu::{Device, Priority, Stream};
 pub use self::batch::{Operand, Reduce};
 pub use self::completion::Completion;
 pub use self::host::PinnedChunk;
-pub use self::loan::DeviceLoan;
+pub use self::loan::{DeviceLoan, SettlingLoan};
 use self::queue::{Queue, Traffic};
 pub use self::region::DeviceRegion;
 pub use self::shared::SharedRegion;

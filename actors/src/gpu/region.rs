@@ -182,8 +182,8 @@ impl DeviceRegion {
 
     /// Done once the application's own work on it is out of the way. Work queued in this process waits
     /// for that by itself, but a NIC or another process cannot.
-    pub fn ready(&self) -> Result<Completion> {
-        Ok(Completion::of(self.unfinished(self.access)))
+    pub fn ready(&self) -> Completion {
+        Completion::of(self.unfinished(self.access))
     }
 
     pub(super) fn unfinished(&self, access: Access) -> Vec<Arc<Event>> {

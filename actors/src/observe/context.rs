@@ -1,7 +1,6 @@
 //! What ties the spans of a request together across processes.
 
 use std::fmt;
-use std::hash::{BuildHasher, RandomState};
 use std::str::FromStr;
 
 use fanfold_core::Error;
@@ -18,7 +17,7 @@ pub struct TraceContext {
 const SAMPLED: u8 = 1;
 
 fn random() -> u64 {
-    RandomState::new().hash_one(()) | 1 << 63
+    fanfold_core::random_bits() | 1 << 63
 }
 
 impl TraceContext {

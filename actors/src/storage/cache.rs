@@ -1,7 +1,6 @@
 //! Asks the page cache what it holds, and reads that without waiting for a disk.
 
 use std::fs::File;
-use std::hash::{BuildHasher, RandomState};
 use std::io::IoSliceMut;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
@@ -31,7 +30,7 @@ impl Cached {
             return is_resident(&self.file, middle..middle + 1) == Some(true);
         }
         // A miss brings that page in, so the next guess must look at another.
-        let position = extent.start + RandomState::new().hash_one(()) % (extent.end - extent.start);
+        let position = extent.start + fanfold_core::random_bits() % (extent.end - extent.start);
         self.read_now(&mut [0], position) == Ok(1)
     }
 

@@ -12,35 +12,27 @@ use super::piece::Piece;
 use super::staging::CHUNKS;
 use super::thread::on_helper;
 use super::{CHUNK_BYTES, Route, Runs, disk};
-use crate::gpu::{DeviceLoan, DeviceRegion, PinnedChunk};
+use crate::gpu::{DeviceRegion, PinnedChunk, SettlingLoan};
 
 static PINNED: Semaphore = Semaphore::const_new(CHUNKS);
 
 /// Part of a device buffer, which moves away if it is touched before this is dropped.
 pub(super) struct LentRegion {
+    _loan: SettlingLoan,
     region: DeviceRegion,
     /// Its bytes in the file.
     runs: Runs,
-    loan: Option<DeviceLoan>,
 }
 
 impl LentRegion {
     pub fn new(region: DeviceRegion, runs: Runs) -> Self {
-        Self { loan: Some(region.lend(region.is_writable())), region, runs }
+        Self { _loan: region.lend(region.is_writable()).settling(), region, runs }
     }
 
     /// Where its bytes lie, with no gaps, in a chunk that holds the file from `origin` on.
     fn in_chunk(&self, chunk: &PinnedChunk, origin: u64) -> Result<DeviceRegion> {
         let start = (self.runs.extent().start - origin) as usize;
         chunk.region(start..start + self.runs.len_bytes())
-    }
-}
-
-impl Drop for LentRegion {
-    fn drop(&mut self) {
-        if let Some(loan) = self.loan.take() {
-            loan.settle();
-        }
     }
 }
 

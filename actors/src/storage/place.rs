@@ -134,5 +134,5 @@ impl Place<'_> {
 
 /// Waits for the caller's own kernels on `region`.
 pub(super) async fn ready(region: &DeviceRegion) -> Result<()> {
-    region.ready()?.await
+    region.ready().await
 }

@@ -11,7 +11,6 @@
 //! finds another value there and touches nothing. The lender keeps the bytes unchanged until the lease has
 //! ended or its tenant has died. If the lender dies, the tenant's mapping keeps them.
 
-use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::os::fd::AsFd;
 use std::os::unix::fs::MetadataExt;
@@ -59,7 +58,7 @@ impl Snapshot {
     pub fn lease(&self) -> Option<(Lease, Deed)> {
         let bytes = &self.loan.allocation;
         let state = Allocation::zeroed(size_of::<u64>() as u128).ok().filter(|_| !bytes.is_inherited())?;
-        let offer = RandomState::new().hash_one(state.offset()) | OFFERED;
+        let offer = crate::random_bits() | OFFERED;
         let deed =
             Deed { bytes: bytes.offset(), state: state.offset(), offer, pid_namespace: *PID_NAMESPACE };
         let lease = Lease { held: Some((self.loan.clone(), state)), offer, len: self.len };

@@ -1,13 +1,12 @@
 //! One allocation of the driver's, or one mapping of another process's.
 
 use std::any::{Any, TypeId};
-use std::hash::{BuildHasher, RandomState};
 use std::os::fd::{FromRawFd, OwnedFd};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, LazyLock, OnceLock};
 
 use bytemuck::{Pod, Zeroable};
-use fanfold_core::Result;
+use fanfold_core::{Result, random_bits};
 use parking_lot::Mutex;
 
 use super::pool;
@@ -33,8 +32,7 @@ enum Origin {
 
 /// Tells this process from every other, on any host.
 pub fn process_id() -> u128 {
-    static RANDOM: LazyLock<[u64; 2]> =
-        LazyLock::new(|| [0, 1].map(|half| RandomState::new().hash_one(half)));
+    static RANDOM: LazyLock<[u64; 2]> = LazyLock::new(|| [random_bits(), random_bits()]);
     // A forked child has the same random bits.
     bytemuck::cast::<_, u128>(*RANDOM) ^ u128::from(std::process::id())
 }

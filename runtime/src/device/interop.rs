@@ -1,10 +1,9 @@
 //! Lets the application's kernels and libraries use device buffers, in order with Fanfold's calls.
 
 use std::ffi::c_void;
-use std::sync::Arc;
 
 use cudarc::driver::sys::{CUdeviceptr, CUresult};
-use cudarc::driver::{CudaEvent, CudaStream, DevicePtr, DevicePtrMut, DeviceSlice, DriverError, SyncOnDrop};
+use cudarc::driver::{CudaEvent, CudaStream, DriverError, SyncOnDrop};
 use fanfold_actors::gpu::DeviceRegion;
 use fanfold_core::{Element, Error, Result};
 use fanfold_gpu::{Access, Memory, Stream};
@@ -49,29 +48,73 @@ pub(crate) unsafe fn with_address<R>(
     end.map_or(Ok(()), |event| stream.record(&event)).map(|()| returned)
 }
 
+/// Implements cudarc's traits for reading, from expressions for a value's length, stream and region.
 macro_rules! readable {
-    ($($name:ident $(<$life:lifetime>)?),*) => {$(
-        impl<T: Element> DeviceSlice<T> for $name<$($life,)? T> {
+    ($($type:ty),* => |$this:ident| ($len:expr, $stream:expr, $region:expr)) => {$(const _: () = {
+        use cudarc::driver::{CudaStream, DevicePtr, DeviceSlice, SyncOnDrop, sys::CUdeviceptr};
+
+        impl<T: Element> DeviceSlice<T> for $type {
             fn len(&self) -> usize {
-                self.elements.len()
+                let $this = self;
+                $len
             }
 
             /// A stream of its GPU, on which Fanfold queues nothing.
             ///
             /// # Panics
             /// On an AMD GPU.
-            fn stream(&self) -> &Arc<CudaStream> {
-                self.storage.gpu().device().cudarc_stream().expect("cudarc has no stream on an AMD GPU")
+            fn stream(&self) -> &std::sync::Arc<CudaStream> {
+                let $this = self;
+                $stream
             }
         }
 
-        impl<T: Element> DevicePtr<T> for $name<$($life,)? T> {
+        impl<T: Element> DevicePtr<T> for $type {
             fn device_ptr<'a>(&'a self, stream: &'a CudaStream) -> (CUdeviceptr, SyncOnDrop<'a>) {
-                lend(self.region(), stream, Access::Read)
+                let $this = self;
+                $crate::device::interop::lend($region, stream, fanfold_gpu::Access::Read)
+            }
+        }
+    };)*};
+}
+
+/// Implements cudarc's trait for writing and `with_address`, from an expression for a value's region.
+macro_rules! writable {
+    ($($type:ty),* => |$this:ident| $region:expr) => {$(const _: () = {
+        use std::ffi::c_void;
+
+        use cudarc::driver::{CudaStream, DevicePtrMut, SyncOnDrop, sys::CUdeviceptr};
+        use $crate::device::interop::{lend, with_address};
+
+        impl<T: Element> DevicePtrMut<T> for $type {
+            fn device_ptr_mut<'a>(&'a mut self, stream: &'a CudaStream) -> (CUdeviceptr, SyncOnDrop<'a>) {
+                let $this = self;
+                lend($region, stream, fanfold_gpu::Access::Write)
             }
         }
 
-        impl<T: Element> $name<$($life,)? T> {
+        impl<T: Element> $type {
+            /// Gives `enqueue` the address of the first element, for work that it queues on `stream`: a
+            /// `hipStream_t` or a `CUstream`. That work follows earlier uses of the buffer, and precedes
+            /// later ones.
+            ///
+            /// # Safety
+            /// `stream` must be a live stream of the buffer's GPU, in its primary context.
+            pub unsafe fn with_address<R>(&mut self, stream: *mut c_void, enqueue: impl FnOnce(u64) -> R) -> Result<R> {
+                let $this = self;
+                let region = $region?;
+                // SAFETY: the caller answers for the stream.
+                unsafe { with_address(region, stream, enqueue) }
+            }
+        }
+    };)*};
+}
+
+pub(crate) use {readable, writable};
+
+macro_rules! ordered {
+    ($($type:ty),*) => {$(
+        impl<T: Element> $type {
             /// Makes later calls and copies on the whole buffer wait for what has been queued on `stream`.
             ///
             /// It is needed only for work that does not go through cudarc's pointer traits, such as a graph.
@@ -87,28 +130,10 @@ macro_rules! readable {
     )*};
 }
 
-macro_rules! writable {
-    ($($name:ident $(<$life:lifetime>)?),*) => {$(
-        impl<T: Element> DevicePtrMut<T> for $name<$($life,)? T> {
-            fn device_ptr_mut<'a>(&'a mut self, stream: &'a CudaStream) -> (CUdeviceptr, SyncOnDrop<'a>) {
-                lend(self.region_mut(), stream, Access::Write)
-            }
-        }
-
-        impl<T: Element> $name<$($life,)? T> {
-            /// Gives `enqueue` the address of the first element, for work that it queues on `stream`: a
-            /// `hipStream_t` or a `CUstream`. That work follows earlier uses of the buffer, and precedes
-            /// later ones.
-            ///
-            /// # Safety
-            /// `stream` must be a live stream of the buffer's GPU, in its primary context.
-            pub unsafe fn with_address<R>(&mut self, stream: *mut c_void, enqueue: impl FnOnce(u64) -> R) -> Result<R> {
-                // SAFETY: the caller answers for the stream.
-                unsafe { with_address(self.region_mut()?, stream, enqueue) }
-            }
-        }
-    )*};
-}
-
-readable!(DeviceBuffer, DeviceRange<'_>, DeviceRangeMut<'_>);
-writable!(DeviceBuffer, DeviceRangeMut<'_>);
+readable!(DeviceBuffer<T>, DeviceRange<'_, T>, DeviceRangeMut<'_, T> => |buffer| (
+    buffer.elements.len(),
+    buffer.storage.gpu().device().cudarc_stream().expect("cudarc has no stream on an AMD GPU"),
+    buffer.region()
+));
+writable!(DeviceBuffer<T>, DeviceRangeMut<'_, T> => |buffer| buffer.region_mut());
+ordered!(DeviceBuffer<T>, DeviceRange<'_, T>, DeviceRangeMut<'_, T>);

@@ -4,7 +4,6 @@
 //! writer keeps the best such reading for each clock, so ranks that share a clock share an offset.
 
 use std::collections::HashMap;
-use std::hash::{BuildHasher, RandomState};
 use std::sync::LazyLock;
 
 use fanfold_actors::observe::now;
@@ -22,7 +21,7 @@ pub static IDENTITY: LazyLock<String> = LazyLock::new(|| {
 
 /// Never 0.
 pub fn random() -> u64 {
-    RandomState::new().hash_one(()) | 1
+    fanfold_core::random_id() | 1
 }
 
 /// What to add, wrapping, to a clock to get the trace's time, and by how much that may be wrong.

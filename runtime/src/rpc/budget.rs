@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::task::{Poll, Waker};
 use std::time::Duration;
 
+use fanfold_actors::control;
 use futures::future::{Either, select};
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
@@ -108,13 +109,7 @@ impl Share {
         size: &ReplySize,
         handler: impl Future<Output = T>,
     ) -> T {
-        let parked = async {
-            let timer = {
-                let _entered = runtime.enter();
-                tokio::time::sleep(PARKED)
-            };
-            tokio::task::unconstrained(timer).await;
-        };
+        let parked = async { tokio::task::unconstrained(control::sleep(runtime, PARKED)).await };
         match select(pin!(handler), pin!(parked)).await {
             Either::Left((outcome, _)) => outcome,
             Either::Right(((), handler)) => {

@@ -8,7 +8,7 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::thread::LocalKey;
 
-use fanfold_actors::gpu::{DeviceLoan, DeviceRegion};
+use fanfold_actors::gpu::{DeviceRegion, SettlingLoan};
 use fanfold_core::memory::{Borrowed, HostBytes, Snapshot};
 use fanfold_core::{DataType, Element, Result};
 use serde::de::{self, SeqAccess, Visitor};
@@ -25,17 +25,8 @@ const MOST_ATTACHED: usize = 4096;
 /// A buffer to be sent, as it was when its value was encoded.
 pub enum Departing {
     Host(Snapshot),
-    Device(DeviceRegion, #[expect(dead_code, reason = "it is held for its effect")] Hold),
-}
-
-/// Makes a write to a device buffer move it.
-pub struct Hold(Option<DeviceLoan>);
-
-impl Drop for Hold {
-    fn drop(&mut self) {
-        // A send that is abandoned leaves a loan of its own.
-        self.0.take().into_iter().for_each(DeviceLoan::settle);
-    }
+    /// The loan makes a write to the buffer move it. A send that is abandoned leaves a loan of its own.
+    Device(DeviceRegion, #[expect(dead_code, reason = "it is held for its effect")] SettlingLoan),
 }
 
 impl Data<u8> for Departing {
@@ -124,7 +115,7 @@ impl<T: Element> Serialize for HostBuffer<T> {
 /// As a [`HostBuffer`], which the other end may take it as.
 impl<T: Element> Serialize for DeviceBuffer<T> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let held = |region: DeviceRegion| Departing::Device(region.clone(), Hold(Some(region.lend(false))));
+        let held = |region: DeviceRegion| Departing::Device(region.clone(), region.lend(false).settling());
         match attach(|| self.region().map(held)).map_err(ser::Error::custom)? {
             Some(number) => (T::TYPE, number).serialize(serializer),
             None => {

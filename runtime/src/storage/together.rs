@@ -1,7 +1,5 @@
 //! The ranks of a load or save, which take many steps on a lane of their own.
 
-use std::hash::{BuildHasher, RandomState};
-
 use fanfold_core::{Error, Result};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -18,7 +16,7 @@ pub(super) struct Team {
 
 impl Team {
     pub fn alone() -> Self {
-        Self { lane: None, id: RandomState::new().hash_one(std::process::id()), is_finished: false }
+        Self { lane: None, id: fanfold_core::random_id(), is_finished: false }
     }
 
     /// Takes its places in the caller's lane now, as every collective does when it is called.

@@ -62,7 +62,7 @@ impl Inbox {
     ) -> Result<Step<()>> {
         if self.loan.is_none() {
             self.loan = Some(Lent::new(self.region.clone(), true));
-            self.launches.await_caller(&self.region)?;
+            self.launches.await_caller(&self.region);
         }
         let mut moved = self.launches.retire()?;
         let way = self.way;

@@ -60,8 +60,8 @@ impl Launches {
     }
 
     /// Waits for whatever the caller has queued on `region`.
-    pub fn await_caller(&mut self, region: &DeviceRegion) -> Result<Mark> {
-        Ok(self.push(region.ready()?, Footprint::default()))
+    pub fn await_caller(&mut self, region: &DeviceRegion) -> Mark {
+        self.push(region.ready(), Footprint::default())
     }
 
     /// Lets go of the work that has ended, oldest first, and returns how much that was.

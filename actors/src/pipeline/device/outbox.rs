@@ -72,8 +72,9 @@ impl<'a> Outbox<'a> {
     fn step(&mut self, turns: &mut Turns<'_>) -> Result<Step<()>> {
         let (lent, ready) = match &mut self.loan {
             Some(loan) => loan,
-            none => none
-                .insert((Lent::new(self.region.clone(), false), self.launches.await_caller(&self.region)?)),
+            none => {
+                none.insert((Lent::new(self.region.clone(), false), self.launches.await_caller(&self.region)))
+            }
         };
         let mut moved = self.launches.retire()?;
         if !self.launches.has_passed(*ready) {

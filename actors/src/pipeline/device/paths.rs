@@ -127,7 +127,7 @@ impl Paths {
     ) -> Result<Self> {
         let node = &*ticket.lane.node;
         for region in buffers.regions.iter().skip(buffers.in_place.into()).flatten() {
-            launches.await_caller(region)?;
+            launches.await_caller(region);
         }
         buffers.lend();
         let flags = (u64::from(buffers.in_place) * IN_PLACE) | (u64::from(factor.is_some()) * SCALED);

@@ -12,7 +12,7 @@ use fanfold_transports::rdma::{self, DeviceMemory, Exposure, Key, Memory, Span, 
 use super::held::{Direction, Local};
 use super::pool::Claim;
 use super::runs::{Pages, Runs};
-use crate::gpu::{DeviceLoan, DeviceRegion};
+use crate::gpu::DeviceRegion;
 
 /// Registering a page takes about as long as sending this much of it in frames, so a grant of many
 /// smaller pages is served instead.
@@ -79,22 +79,11 @@ impl Registered {
             }
             Local::Device(region) => {
                 let memory = memory_of(region)?;
-                Self {
-                    memory,
-                    start: region.address(),
-                    loan: Arc::new(CardsLoan(Some(region.lend(is_written)))),
-                }
+                // The cards let go of it only once they are done.
+                let loan = Arc::new(region.lend(is_written).settling());
+                Self { memory, start: region.address(), loan }
             }
         })
-    }
-}
-
-/// The cards let go of it only once they are done.
-struct CardsLoan(Option<DeviceLoan>);
-
-impl Drop for CardsLoan {
-    fn drop(&mut self) {
-        self.0.take().into_iter().for_each(DeviceLoan::settle);
     }
 }
 

@@ -22,16 +22,14 @@ mod staging;
 mod there;
 mod visit;
 
-use std::hash::{BuildHasher, RandomState};
 use std::os::fd::AsFd;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
-use fanfold_core::{Error, Result, WindowError};
+use fanfold_core::{Error, Result, WindowError, random_id};
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
-use tokio::runtime::Handle;
 use tokio::sync::mpsc;
 
 pub use self::granted::Granted;
@@ -81,7 +79,7 @@ struct Reach {
 impl Default for Reach {
     fn default() -> Self {
         let (node, accesses, grants, visits) = Default::default();
-        Self { issuer: random(), node, accesses, grants, visits }
+        Self { issuer: random_id(), node, accesses, grants, visits }
     }
 }
 
@@ -185,14 +183,4 @@ fn with_port<T>(node: &Node, peer: usize, look: impl FnOnce(&Port) -> T) -> T {
     let mut turns = node.turns();
     let port = node.port(&mut turns, peer);
     look(&turns[port])
-}
-
-/// A timer that any executor can poll.
-fn sleep(runtime: &Handle, duration: Duration) -> tokio::time::Sleep {
-    let _entered = runtime.enter();
-    tokio::time::sleep(duration)
-}
-
-fn random() -> u64 {
-    RandomState::new().hash_one(std::process::id())
 }

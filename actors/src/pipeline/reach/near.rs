@@ -77,7 +77,7 @@ impl Near {
         if self.is_out_of_reach.load(Ordering::Relaxed) {
             return Ok(false);
         }
-        data.ready()?.await?;
+        data.ready().await?;
         let lent = Lent::new(data.clone(), false);
         let data = Location(lent.whereabouts(self.window.0.process != *PROCESS)).into();
         let is_fetched =

@@ -184,7 +184,7 @@ async fn open(granted: &Granted, holder: HolderId, dtype: DataType, means: Means
     claim.pool.check_type(dtype)?;
     if let Some(window) = claim.on_device().filter(|_| means != Means::Frames) {
         // Cards and other processes cannot wait for the application's work on the pages by themselves.
-        unless_ended(granted, async { window.region.ready()?.await }).await?;
+        unless_ended(granted, window.region.ready()).await?;
     }
     let admit = |token| granted.admit(Some(holder), Some(token), |entrance| entrance.offset);
     let way = match (means, claim.pool.in_heap(), claim.on_device()) {

@@ -91,7 +91,7 @@ impl There {
             }
         }
         if let (Local::Device(region), Some(_)) = (&local, &self.cards) {
-            region.ready()?.await?;
+            region.ready().await?;
         }
         let by_cards =
             self.cards.as_ref().and_then(|cards| cards.start(direction, &local, &local_runs, &runs));
@@ -104,7 +104,7 @@ impl There {
                     // Frames find another way if a rail has failed, and otherwise bring the owner's reason.
                     Err(cause) => tracing::debug!(peer = rank, %cause, "an access is made again in frames"),
                 },
-                () = super::sleep(self.node.runtime(), after) => return Err(Error::Timeout { rank, entered: true, after }),
+                () = crate::control::sleep(self.node.runtime(), after) => return Err(Error::Timeout { rank, entered: true, after }),
             }
         }
         match direction {

@@ -46,7 +46,7 @@ impl Visit {
     pub fn new(heap: OwnedFd) -> io::Result<Self> {
         // A lock belongs to an opening of the file, and all the owner's peers share the one it sent.
         let file = File::options().write(true).open(format!("/proc/self/fd/{}", heap.as_raw_fd()))?;
-        let (file, token) = (Unforked::new(file), super::random() >> 2);
+        let (file, token) = (Unforked::new(file), fanfold_core::random_id() >> 2);
         lock(file.as_fd(), libc::F_OFD_SETLK, token)?;
         Ok(Self { heap: Mutex::new(MappedFile::new(heap)?), _lock: file, token, gone: OnceLock::new() })
     }

@@ -16,6 +16,7 @@ use tokio::task::spawn_blocking;
 use super::farewell::{Farewell, Remains};
 use super::health::Health;
 use super::setup::blocking;
+use crate::note;
 
 /// A kernel can wake nobody, and the host does not see a graph being replayed, so it has to look.
 const LOOK_EVERY: Duration = Duration::from_millis(100);
@@ -125,7 +126,7 @@ async fn release(health: Arc<Health>, holdings: Holdings, farewell: oneshot::Rec
 }
 
 async fn tell(health: &Health, peers: &[usize], notice: Notice) {
-    let Ok(bytes) = postcard::to_stdvec(&notice) else { return };
+    let Ok(bytes) = note::encode(&notice) else { return };
     let lane = health.comm.in_lane(NOTICES);
     // A peer that cannot be told is gone.
     join_all(peers.iter().map(|&peer| lane.send(&bytes, peer))).await;
@@ -135,11 +136,7 @@ async fn tell(health: &Health, peers: &[usize], notice: Notice) {
 async fn listen(health: &Health, peer: usize) -> bool {
     let lane = health.comm.in_lane(NOTICES);
     loop {
-        let message = lane.recv_vec::<u8>(peer).await;
-        let garbled = |cause| Error::Value { rank: peer, problem: format!("read: {cause}") };
-        let (cause, has_ended) = match message
-            .and_then(|message| postcard::from_bytes::<Notice>(&message.data).map_err(garbled))
-        {
+        let (cause, has_ended) = match note::hear(&lane, peer).await {
             Ok(Notice::Failed(failure)) => (failure, None),
             Ok(Notice::Dropped { kernels_have_ended }) => {
                 (Error::peer_gone(peer, "it dropped its stream communicator"), Some(kernels_have_ended))

@@ -8,8 +8,9 @@ use parking_lot::MutexGuard;
 use tokio::task::AbortHandle;
 
 use super::{Granted, State};
+use crate::control::sleep;
 use crate::pipeline::reach::pool::Claim;
-use crate::pipeline::reach::{Ending, Notice, Party, sleep};
+use crate::pipeline::reach::{Ending, Notice, Party};
 
 /// A holder tells nobody when it leaves a gate, so the owner looks: soon at first, and seldom if the
 /// holder has been stopped.
