@@ -68,6 +68,7 @@ impl Communicator {
 
     /// Whether torchrun, mpirun, srun or Kubernetes started this process. For a program that would
     /// otherwise start its own ranks.
+    #[doc(hidden)]
     pub fn is_under_a_launcher() -> bool {
         crate::join::is_under_a_launcher()
     }
@@ -98,7 +99,7 @@ impl Communicator {
 
     /// Does not wait for the links to the neighbours. If one fails, so do the calls that need it.
     pub(crate) fn start_unlinked(membership: Membership) -> Result<(Self, Opening)> {
-        let (timeout, local_rank) = (membership.timeout, membership.endpoint.local_rank);
+        let (timeout, local_rank) = (membership.timeout, membership.station.local_rank);
         let origin = Some(Arc::new(membership.origin()));
         let (node, opening) = crate::observe::start(membership)?;
         Ok((Self { local_rank, origin, ..Self::on(node, timeout) }, opening))
@@ -116,7 +117,7 @@ impl Communicator {
 
     /// The first step to a new communicator. Tell its other ranks the line's number, then [`Self::derive`].
     pub(crate) fn reserve_line(&self) -> Result<Line> {
-        Ok(self.origin()?.endpoint.upgrade().ok_or(Error::Closed)?.reserve())
+        Ok(self.origin()?.station.upgrade().ok_or(Error::Closed)?.reserve())
     }
 
     /// Starts a communicator on `line`. `seats` has, in rank order, each member and its line's number.

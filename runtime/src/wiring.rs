@@ -20,9 +20,9 @@ const PAIRING_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Runs on the control thread.
 pub(crate) fn start(membership: Membership) -> Result<(Arc<Node>, Opening)> {
-    let Membership { rank, roster, endpoint, switchboard, .. } = membership;
-    let crowded = [endpoint.crowded_here, endpoint.crowded_anywhere];
-    wire(rank, endpoint.local_rank, roster, crowded, switchboard)
+    let Membership { rank, roster, station, switchboard, .. } = membership;
+    let crowded = [station.crowded_here, station.crowded_anywhere];
+    wire(rank, station.local_rank, roster, crowded, switchboard)
 }
 
 /// Starts a world of two on the one connection between them. Runs on the control thread.

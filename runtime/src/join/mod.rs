@@ -1,7 +1,7 @@
 //! From settings to authenticated connections between ranks.
 //!
 //! Each rank describes itself as a [`Member`]. A rendezvous, whose only job is to give every rank the
-//! same list of members, yields the [`Roster`]. From then on the [`Endpoint`] answers calls, and each
+//! same list of members, yields the [`Roster`]. From then on the [`Station`] answers calls, and each
 //! communicator's [`Switchboard`] connects pairs of ranks on demand. All of it needs a tokio runtime that
 //! outlives the communicator: the control thread's.
 
@@ -11,7 +11,6 @@ mod contact;
 mod dial;
 mod door;
 mod encryption;
-mod endpoint;
 mod frame;
 mod handshake;
 mod launcher;
@@ -22,6 +21,7 @@ mod secret;
 mod service;
 mod settings;
 mod socket;
+mod station;
 mod succession;
 mod switchboard;
 #[cfg(test)]
@@ -37,8 +37,6 @@ use fanfold_core::{Error, Result};
 pub(crate) use self::address::{HostPort, without_scheme};
 pub use self::builder::Builder;
 pub use self::encryption::Encryption;
-pub(crate) use self::endpoint::{Endpoint, Line};
-use self::endpoint::{FIRST_LINE, SHADOW};
 pub(crate) use self::launcher::is_under_a_launcher;
 pub(crate) use self::member::Member;
 pub(crate) use self::rendezvous::{Arrivals, Intake};
@@ -48,6 +46,8 @@ pub(crate) use self::service::{Answering, Paired};
 use self::settings::Settings;
 pub(crate) use self::socket::Connection;
 use self::socket::Listeners;
+use self::station::{FIRST_LINE, SHADOW};
+pub(crate) use self::station::{Line, Station};
 pub(crate) use self::switchboard::Switchboard;
 pub(crate) use self::upgrade::LinkEnd;
 
@@ -56,7 +56,7 @@ pub(crate) struct Membership {
     pub rank: usize,
     pub timeout: Duration,
     pub roster: Arc<Roster>,
-    pub endpoint: Arc<Endpoint>,
+    pub station: Arc<Station>,
     pub switchboard: Switchboard,
     /// Each rank's line.
     pub lines: Vec<u64>,
@@ -69,27 +69,27 @@ impl Membership {
     /// The place that a join yields.
     fn first(settings: Settings, key: &Key, roster: Arc<Roster>, listeners: Listeners) -> Self {
         let (rank, world) = (settings.rank, roster.world());
-        let line = Endpoint::open(settings, key, &roster, listeners);
-        tracing::debug!(rank, world, crowded = line.endpoint.crowded_here, "joined");
+        let line = Station::open(settings, key, &roster, listeners);
+        tracing::debug!(rank, world, crowded = line.station.crowded_here, "joined");
         Self::new(rank, line, roster, vec![FIRST_LINE; world])
     }
 
     /// This rank's place among `seats`: in rank order, each member and the line that it reserved.
     pub fn among(line: Line, seats: Vec<(Member, u64)>) -> Result<Self> {
         let (members, lines): (Vec<_>, _) = seats.into_iter().unzip();
-        let rank = members.iter().position(|member| member.id == line.endpoint.id);
+        let rank = members.iter().position(|member| member.id == line.station.id);
         let rank = rank.ok_or_else(|| Error::Join { problem: "the other ranks left this one out".into() })?;
         Ok(Self::new(rank, line, Arc::new(Roster::new(members)?), lines))
     }
 
     fn new(rank: usize, mut line: Line, roster: Arc<Roster>, lines: Vec<u64>) -> Self {
-        let (endpoint, shadow) = (line.endpoint.clone(), line.shadow.take());
+        let (station, shadow) = (line.station.clone(), line.shadow.take());
         let switchboard = Switchboard::start(rank, line, roster.clone(), lines.clone());
         Self {
             rank,
-            timeout: endpoint.settings.timeout,
+            timeout: station.settings.timeout,
             roster,
-            endpoint,
+            station,
             switchboard,
             lines,
             dropped: Vec::new(),
@@ -110,7 +110,7 @@ impl Membership {
 
     pub fn origin(&self) -> Origin {
         Origin {
-            endpoint: Arc::downgrade(&self.endpoint),
+            station: Arc::downgrade(&self.station),
             roster: self.roster.clone(),
             lines: self.lines.clone(),
             dropped: self.dropped.clone(),
@@ -121,7 +121,7 @@ impl Membership {
 
 /// What a communicator needs to derive others. It does not keep the listeners open.
 pub(crate) struct Origin {
-    pub endpoint: Weak<Endpoint>,
+    pub station: Weak<Station>,
     pub roster: Arc<Roster>,
     lines: Vec<u64>,
     pub dropped: Vec<usize>,

@@ -1,7 +1,7 @@
 //! What the agreement on a communicator's successor needs from the join.
 //!
 //! The end of a link does not prove a death: it may have been reset on the way, or the rank may have moved
-//! on to a successor while this one was stopped. So the rank's endpoint is asked, which outlives its
+//! on to a successor while this one was stopped. So the rank's station is asked, which outlives its
 //! communicators and remembers how each one ended.
 
 use std::io;
@@ -12,9 +12,9 @@ use serde::{Deserialize, Serialize};
 use tokio::time::timeout;
 
 use super::contact::{Callers, Contact};
-use super::endpoint::{FIRST_LINE, INQUIRY, Line};
 use super::frame::{read_frame, say};
 use super::rendezvous::{Arrivals, Intake, MAX_VERDICT_BYTES};
+use super::station::{FIRST_LINE, INQUIRY, Line};
 use super::switchboard::call_member;
 use super::{Member, Origin};
 use crate::membership::{Fate, Survivors};
@@ -36,7 +36,7 @@ impl Origin {
     /// What `rank`, which is this one, tells the other voters.
     pub fn offer(&self, rank: usize, line: &Line, intake: &Intake) -> Result<Vec<u8>> {
         let contact =
-            line.endpoint.contact().filter(|own| self.roster.member(rank).contact.as_ref() != Some(own));
+            line.station.contact().filter(|own| self.roster.member(rank).contact.as_ref() != Some(own));
         note::encode(&Offer { line: line.number(), contact, newcomers: intake.members() })
     }
 
@@ -54,13 +54,13 @@ impl Origin {
 
     /// Keeps the decision for the ranks that will inquire.
     pub fn record(&self, line: &Line, rank: usize, survivors: &Survivors) {
-        line.endpoint.record(self.lines[rank], survivors.clone());
+        line.station.record(self.lines[rank], survivors.clone());
     }
 
-    /// Asks `peer`'s endpoint what became of its part in this communicator.
+    /// Asks `peer`'s station what became of its part in this communicator.
     pub async fn inquire(&self, line: &Line, rank: usize, peer: usize) -> Fate {
         let ask = async || -> io::Result<Fate> {
-            let mut connection = match call_member(&line.endpoint, &self.roster, rank, peer).await {
+            let mut connection = match call_member(&line.station, &self.roster, rank, peer).await {
                 Ok(connection) => connection,
                 Err(refusals) => return Ok(if refusals.show_absence() { Fate::Dead } else { Fate::Unknown }),
             };
@@ -81,6 +81,6 @@ impl Origin {
                 Callers::Remote { proven: called.filter(|_| self.roster.shares_network(0, rank)) }
             }
         };
-        self.endpoint.upgrade().ok_or(Error::Closed)?.listen(callers, self.roster.world())
+        self.station.upgrade().ok_or(Error::Closed)?.listen(callers, self.roster.world())
     }
 }

@@ -16,11 +16,11 @@ use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
 use super::dial::{Refusals, call_any, call_local};
 use super::encryption::Route;
-use super::endpoint::{Endpoint, Line};
 use super::frame::say;
 use super::handshake::{ANY_RANK, Identity};
 use super::roster::Roster;
 use super::socket::Connection;
+use super::station::{Line, Station};
 
 const TAKEN: u8 = 1;
 
@@ -38,7 +38,7 @@ impl Switchboard {
     /// `lines` has each rank's line number.
     pub(super) fn start(rank: usize, line: Line, roster: Arc<Roster>, lines: Vec<u64>) -> Self {
         let world = roster.world();
-        let dialler = Dialler { rank, endpoint: line.endpoint.clone(), roster: roster.clone(), lines };
+        let dialler = Dialler { rank, station: line.station.clone(), roster: roster.clone(), lines };
         let (wants, wants_received) = unbounded_channel();
         let (outcomes_sent, outcomes) = unbounded_channel();
         let pairs = Pairs { rank, roster, states: HashMap::new(), outcomes: outcomes_sent };
@@ -133,15 +133,15 @@ impl Pairs {
 
 struct Dialler {
     rank: usize,
-    endpoint: Arc<Endpoint>,
+    station: Arc<Station>,
     roster: Arc<Roster>,
     lines: Vec<u64>,
 }
 
 impl Dialler {
     async fn call(&self, peer: usize) -> Outcome {
-        let timeout = self.endpoint.settings.timeout;
-        let mut jams = self.endpoint.jams.subscribe();
+        let timeout = self.station.settings.timeout;
+        let mut jams = self.station.jams.subscribe();
         let outcome = tokio::select! {
             biased;
             outcome = self.dial(peer) => outcome,
@@ -158,7 +158,7 @@ impl Dialler {
     }
 
     async fn dial(&self, peer: usize) -> Result<Connection> {
-        let called = call_member(&self.endpoint, &self.roster, self.rank, peer).await;
+        let called = call_member(&self.station, &self.roster, self.rank, peer).await;
         let mut connection = called.map_err(|refusals| match refusals.shortage() {
             Some(cause) => Error::system(format!("connect to rank {peer}"), cause),
             None if refusals.show_absence() => {
@@ -173,15 +173,15 @@ impl Dialler {
     }
 }
 
-/// Calls the endpoint of `peer`, by the transport that a link to it takes.
+/// Calls the station of `peer`, by the transport that a link to it takes.
 pub(super) async fn call_member(
-    endpoint: &Endpoint,
+    station: &Station,
     roster: &Roster,
     rank: usize,
     peer: usize,
 ) -> Result<Connection, Refusals> {
     let member = roster.member(peer);
-    let by = |route| Identity { route, ..Identity::new(endpoint.key.for_member(member.id), rank) };
+    let by = |route| Identity { route, ..Identity::new(station.key.for_member(member.id), rank) };
     match member.contact.as_ref().filter(|_| !roster.shares_memory(rank, peer)) {
         Some(contact) if roster.shares_network(rank, peer) => {
             call_any(&[contact.loopback().into()], &by(Route::Loopback), ANY_RANK).await

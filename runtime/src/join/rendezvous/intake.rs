@@ -31,7 +31,7 @@ use crate::join::door::Arrival;
 use crate::join::frame::{read_frame, write_frame};
 use crate::join::handshake::{NEWCOMER, Refusal, version_error};
 use crate::join::settings::{PORT, Settings};
-use crate::join::{Connection, Endpoint, Member, Origin, Roster};
+use crate::join::{Connection, Member, Origin, Roster, Station};
 
 /// Stands in for the launcher's name for the job, which a newcomer does not share.
 pub(super) const JOB: &str = "growing";
@@ -73,8 +73,8 @@ impl Intake {
         local_ranks: &[usize],
         patience: Duration,
     ) -> Result<Self> {
-        let endpoint = origin.endpoint.upgrade().ok_or(Error::Closed)?;
-        let mut newcomers = gather(&endpoint, count, patience).await?;
+        let station = origin.station.upgrade().ok_or(Error::Closed)?;
+        let mut newcomers = gather(&station, count, patience).await?;
         let running = (0..origin.roster.world()).map(|rank| origin.roster.member(rank));
         let members: Vec<_> = running.chain(newcomers.iter().map(|(member, _)| member)).cloned().collect();
         let from_elsewhere =
@@ -83,7 +83,7 @@ impl Intake {
 
         let (first, local_ranks) = (local_ranks.len(), free_local_ranks(&members, local_ranks));
         let welcome = (first..).zip(&mut newcomers).map(async |(rank, (member, connection))| {
-            let (members, crowded_anywhere) = (members.clone(), endpoint.crowded_anywhere);
+            let (members, crowded_anywhere) = (members.clone(), station.crowded_anywhere);
             let welcome = Welcome { members, rank, local_rank: local_ranks[rank], crowded_anywhere, called };
             let exchange = async {
                 write_frame(connection.stream(), &welcome).await?;
@@ -133,13 +133,13 @@ fn free_local_ranks(members: &[Member], running: &[usize]) -> Vec<usize> {
 }
 
 /// Listens at the rendezvous until `count` newcomers are waiting there at once.
-async fn gather(endpoint: &Endpoint, count: usize, patience: Duration) -> Result<Vec<(Member, Connection)>> {
-    let settings = Settings { rank: 0, job: JOB.into(), ..endpoint.settings.clone() };
+async fn gather(station: &Station, count: usize, patience: Duration) -> Result<Vec<(Member, Connection)>> {
+    let settings = Settings { rank: 0, job: JOB.into(), ..station.settings.clone() };
     let Some(at @ (Rendezvous::Tcp(_) | Rendezvous::Store(_))) = &settings.rendezvous else {
         let problem = "the job has no rendezvous for newcomers to come to: start it with FANFOLD_RENDEZVOUS";
         return Err(Error::Join { problem: problem.into() });
     };
-    let mut reception = Reception::open(at, &settings, &endpoint.key, count).map_err(|cause| {
+    let mut reception = Reception::open(at, &settings, &station.key, count).map_err(|cause| {
         let is_for_links = |port| settings.ports.as_ref().is_some_and(|ports| ports.contains(port));
         let advice = match at {
             Rendezvous::Tcp(address) if cause.kind() == AddrInUse && is_for_links(&address.port) => {

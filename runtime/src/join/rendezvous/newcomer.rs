@@ -14,7 +14,7 @@ use crate::join::frame::{read_frame, write_frame};
 use crate::join::handshake::NEWCOMER;
 use crate::join::secret::Key;
 use crate::join::settings::Settings;
-use crate::join::{Connection, Endpoint, Member, Membership, Roster};
+use crate::join::{Connection, Member, Membership, Roster, Station};
 
 /// Waits at the rendezvous until a running job takes this process in.
 pub(in crate::join) async fn enter(at: &Rendezvous, settings: &Settings, key: &Key) -> Result<Membership> {
@@ -69,6 +69,6 @@ async fn visit(mut connection: Connection, settings: Settings, key: &Key) -> io:
     let rank = seats.iter().position(|(seated, _)| seated.id == member.id);
     let rank = rank.ok_or_else(|| io::Error::other("the ranks went on without this one"))?;
     let roster = Roster::new(seats.iter().map(|(member, _)| member.clone()).collect());
-    let line = roster.map(|roster| Endpoint::open(Settings { rank, ..settings }, key, &roster, listeners));
+    let line = roster.map(|roster| Station::open(Settings { rank, ..settings }, key, &roster, listeners));
     Ok(line.and_then(|line| Membership::among(line, seats)))
 }

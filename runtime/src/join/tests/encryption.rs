@@ -71,7 +71,7 @@ async fn join_by_relay(settings: [Encryption; 2], flip: Option<usize>) -> (Resul
 async fn the_roster_shows_only_if_both_ranks_turn_encryption_off_and_the_secret_never() {
     for settings in [[Auto, Auto], [Auto, Off], [Off, Auto], [Off, Off]] {
         let (guest, seen) = join_by_relay(settings, None).await;
-        let id = postcard::to_stdvec(&guest.unwrap().endpoint.id).unwrap();
+        let id = postcard::to_stdvec(&guest.unwrap().station.id).unwrap();
         for seen in seen {
             let shows = |bytes: &[u8]| seen.windows(bytes.len()).any(|window| window == bytes);
             assert_eq!((shows(&id), shows(b"the secret")), (settings == [Off, Off], false), "{settings:?}");

@@ -17,7 +17,7 @@ async fn ranks_start_in_any_order_and_agree_on_the_roster() {
     let ranks = join_all([late(0, 30), late(1, 60), late(2, 0)]).await;
     for (rank, membership) in ranks.iter().enumerate() {
         assert_eq!(
-            (membership.rank, membership.endpoint.local_rank, membership.roster.world()),
+            (membership.rank, membership.station.local_rank, membership.roster.world()),
             (rank, rank, 3)
         );
         assert_eq!(format!("{:?}", membership.roster), format!("{:?}", ranks[0].roster));
@@ -144,7 +144,7 @@ async fn a_call_given_up_for_another_address_does_no_harm() {
         join(port.rank(1, 2)).await
     };
     let (host, guest) = tokio::try_join!(join(port.rank(0, 2)), guest).unwrap();
-    assert_eq!(host.roster.member(1).id, guest.endpoint.id);
+    assert_eq!(host.roster.member(1).id, guest.station.id);
 }
 
 #[tokio::test]

@@ -45,7 +45,7 @@ const CLOSING: Duration = Duration::from_secs(1);
 type Call = (usize, Connection);
 
 /// What a rank keeps of its join. It lives, and listens, until its last line is dropped.
-pub(crate) struct Endpoint {
+pub(crate) struct Station {
     /// The id of its member.
     pub(super) id: u128,
     pub(super) key: Key,
@@ -69,11 +69,11 @@ pub(crate) struct Endpoint {
     pub(super) jams: watch::Sender<String>,
 }
 
-impl Endpoint {
+impl Station {
     /// Starts to answer calls, and returns the first line.
     pub(super) fn open(settings: Settings, key: &Key, roster: &Roster, listeners: Listeners) -> Line {
         let (rank, member) = (settings.rank, roster.member(settings.rank));
-        let endpoint = Arc::new(Self {
+        let station = Arc::new(Self {
             id: member.id,
             key: key.clone(),
             local_rank: settings.local_rank.unwrap_or_else(|| roster.local_rank(rank)),
@@ -88,8 +88,8 @@ impl Endpoint {
             jams: watch::Sender::default(),
         });
         // No call may be answered before the first line exists.
-        let line = endpoint.reserve();
-        endpoint.answer_on(listeners, roster.world());
+        let line = station.reserve();
+        station.answer_on(listeners, roster.world());
         line
     }
 
@@ -129,13 +129,13 @@ impl Endpoint {
     fn line(self: &Arc<Self>, number: u64) -> Line {
         let (queue, calls) = unbounded_channel();
         self.lines.lock().insert(number, queue);
-        Line { endpoint: self.clone(), number, calls, shadow: None }
+        Line { station: self.clone(), number, calls, shadow: None }
     }
 }
 
 /// Where the calls for one communicator arrive. Dropping it hangs up on them, and on later ones.
 pub(crate) struct Line {
-    pub(super) endpoint: Arc<Endpoint>,
+    pub(super) station: Arc<Station>,
     number: u64,
     pub(super) calls: UnboundedReceiver<Call>,
     pub(super) shadow: Option<Box<Line>>,
@@ -150,20 +150,20 @@ impl Line {
 
 impl Drop for Line {
     fn drop(&mut self) {
-        self.endpoint.lines.lock().remove(&self.number);
+        self.station.lines.lock().remove(&self.number);
     }
 }
 
-async fn answer(mut door: Door, endpoint: Weak<Endpoint>) {
+async fn answer(mut door: Door, station: Weak<Station>) {
     let mut admitted = FuturesUnordered::new();
     loop {
         tokio::select! {
             arrival = door.next() => match arrival {
-                Arrival::Admitted { rank, connection } => admitted.push(route((rank, connection), &endpoint)),
+                Arrival::Admitted { rank, connection } => admitted.push(route((rank, connection), &station)),
                 Arrival::Refused { .. } => {}
                 Arrival::Jammed(cause) => {
                     tracing::warn!(%cause, "cannot accept a link");
-                    endpoint.upgrade().inspect(|endpoint| drop(endpoint.jams.send_replace(cause.to_string())));
+                    station.upgrade().inspect(|station| drop(station.jams.send_replace(cause.to_string())));
                 }
             },
             Some(_) = admitted.next() => {}
@@ -172,10 +172,10 @@ async fn answer(mut door: Door, endpoint: Weak<Endpoint>) {
 }
 
 /// Passes a call on to the line that it names, or tells the caller what became of that line.
-async fn route(mut call: Call, endpoint: &Weak<Endpoint>) -> Option<()> {
+async fn route(mut call: Call, station: &Weak<Station>) -> Option<()> {
     let asked = call.1.stream().read_u64_le().await.ok()?;
     let line = asked & !INQUIRY;
-    let queue = endpoint.upgrade()?.lines.lock().get(&line).cloned();
+    let queue = station.upgrade()?.lines.lock().get(&line).cloned();
     if asked == line {
         return queue?.send(call).ok();
     }
@@ -183,7 +183,7 @@ async fn route(mut call: Call, endpoint: &Weak<Endpoint>) -> Option<()> {
         Some(queue) => timeout(CLOSING, queue.closed()).await.is_err(),
         None => false,
     };
-    let decided = endpoint.upgrade()?.decisions.lock().get(&line).cloned().map(Fate::Decided);
+    let decided = station.upgrade()?.decisions.lock().get(&line).cloned().map(Fate::Decided);
     write_frame(call.1.stream(), &decided.unwrap_or(if is_open { Fate::Unknown } else { Fate::Dead }))
         .await
         .ok()
