@@ -184,6 +184,7 @@ impl List {
                 true if own.network_namespace != other.network_namespace => {
                     "run a host's ranks in one pod, or on the host's network"
                 }
+                true if why.contains("ulimit -f") => "raise `ulimit -f`",
                 true => "allow memfd_create in the seccomp profile",
                 false => "put the ports on one fabric, and check FANFOLD_RDMA_DEVICES",
             };
