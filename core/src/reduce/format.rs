@@ -129,8 +129,8 @@ impl Format for F8E5M2 {
     }
 
     #[inline(always)]
-    fn round<const N: usize>(_: impl Isa, partial: [f32; N]) -> [u8; N] {
-        tile!(N, |i| round_to::<5, 2>(partial[i], 57344.0) as u8)
+    fn round<const N: usize>(isa: impl Isa, partial: [f32; N]) -> [u8; N] {
+        round_through_f16::<N, 8, 0x7b>(isa, partial)
     }
 }
 
@@ -150,9 +150,32 @@ impl Format for F8E4M3 {
     }
 
     #[inline(always)]
-    fn round<const N: usize>(_: impl Isa, partial: [f32; N]) -> [u8; N] {
-        tile!(N, |i| round_to::<4, 3>(partial[i], 448.0) as u8)
+    fn round<const N: usize>(isa: impl Isa, partial: [f32; N]) -> [u8; N] {
+        round_through_f16::<N, 7, 0x7e>(isa, tile!(N, |i| partial[i] * (1.0 / 256.0)))
     }
+}
+
+/// Rounds to an `f16` without its `DROPPED` lowest bits, whose magnitude saturates at `LIMIT`. In 16 bits a
+/// register holds twice as many.
+#[inline(always)]
+fn round_through_f16<const N: usize, const DROPPED: u32, const LIMIT: u16>(
+    isa: impl Isa,
+    partial: [f32; N],
+) -> [u8; N] {
+    // Rounding twice could err. So the last of six bits stands for all below it, and the conversion is then
+    // exact for anything that does not end as zero.
+    const BELOW: u32 = (1 << (23 - 6)) - 1;
+    let halves: [u16; N] = isa.round_f16(tile!(N, |i| {
+        let bits = partial[i].to_bits();
+        f32::from_bits((bits | (bits & BELOW).wrapping_add(BELOW)) & !BELOW)
+    }));
+    tile!(N, |i| {
+        let magnitude = halves[i] & 0x7fff;
+        let under_half = (1 << (DROPPED - 1)) - 1;
+        let rounded = magnitude.wrapping_add(under_half).wrapping_add(magnitude >> DROPPED & 1) >> DROPPED;
+        let saturated = select(magnitude > 0x7c00, 0x7f, select(rounded < LIMIT, rounded, LIMIT));
+        (saturated | halves[i] >> 8 & 0x80) as u8
+    })
 }
 
 /// Rounds to a float of `EXPONENT` and `MANTISSA` bits, which are the low bits of the result, after

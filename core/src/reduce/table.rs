@@ -153,7 +153,7 @@ const fn step<C: Compiler, O: Operator<From::Partial>, From: Format, To: Format<
     match (size_of::<From::Stored>(), size_of::<From::Partial>(), size_of::<To::Stored>()) {
         (_, 1, _) => C::step::<O, From, To, 64, 8>,
         // The compiler turns four fp8 values into one integer, which is slower than taking them singly.
-        (1, _, _) | (_, _, 1) => C::step::<O, From, To, 16, 16>,
+        (1, _, _) | (_, _, 1) => C::step::<O, From, To, 32, 16>,
         (2, _, 2) => C::step::<O, From, To, 32, 8>,
         (_, 4, _) => C::step::<O, From, To, 16, 4>,
         _ => C::step::<O, From, To, 8, 2>,
