@@ -103,7 +103,7 @@ fn algorithms_keep_to_the_fixed_graph_unless_they_say_otherwise() {
 fn two_ranks_take_one_round_and_one_message_each_way() {
     for planner in [hosts_of(1, 2), hosts_of(2, 2)] {
         for &kind in Collective::ALL.iter().filter(|&&kind| kind != Collective::Custom) {
-            for (bytes, root) in [(0, 0), (8, 1), (1 << 20, 0), (1 << 34, 1)] {
+            for (bytes, root) in [(0, 0), (8, 1), (1 << 17, 0), (1 << 34, 1)] {
                 for plan in plans(&planner, chosen(&planner, kind, bytes), root) {
                     assert!(plan.stages.iter().all(|stage| stage.round == 0), "{kind:?}: {plan:?}");
                     assert_eq!(plan.stages.iter().filter_map(|stage| stage.action.destination()).count(), 1);
@@ -111,6 +111,12 @@ fn two_ranks_take_one_round_and_one_message_each_way() {
             }
         }
     }
+}
+
+#[test]
+fn two_ranks_halve_a_middling_all_reduce_only_on_shared_memory() {
+    let choice = |host_size| chosen(&hosts_of(host_size, 2), Collective::AllReduce, 1 << 20);
+    assert_eq!([choice(2), choice(1)], [Algorithm::AllReduceHalving, Algorithm::AllReduceExchange]);
 }
 
 /// The most that any host sends to the others in a large call, in whole buffers.

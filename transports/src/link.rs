@@ -60,6 +60,16 @@ pub trait Link: Send {
     /// Discards the first `bytes` of the payload, and the frame if that was all of it.
     fn consume(&mut self, bytes: usize);
 
+    /// The payload of the frame that was peeked, if it may be overwritten and [sent back](Self::send_back).
+    fn returnable(&self) -> Option<ViewMut<'_>> {
+        None
+    }
+
+    /// Consumes a [returnable](Self::returnable) frame, and sends what its payload now holds with no copy.
+    fn send_back(&mut self, _: &Header) {
+        unreachable!("no frame of this link is returnable")
+    }
+
     /// Moves as much of the payload as has arrived and fits into `target`, and returns how much. The
     /// frame that was peeked must have some left.
     fn read_into(&mut self, target: ViewMut<'_>) -> io::Result<usize> {

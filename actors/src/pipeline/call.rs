@@ -7,7 +7,7 @@ use std::pin::Pin;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use fanfold_core::memory::Buffers;
+use fanfold_core::memory::{Buffers, Side};
 use fanfold_core::plan::Algorithm;
 use fanfold_core::reduce::Kernel;
 use fanfold_core::{Collective, DataType, Description, Element, Error, ReduceOp, Result};
@@ -15,12 +15,13 @@ use fanfold_core::{Collective, DataType, Description, Element, Error, ReduceOp, 
 use super::device::DeviceBuffers;
 use super::lane::Lane;
 use super::layout::Shape;
+use super::mapped;
 use super::node::Node;
 use super::program::Program;
 use super::reservation::Reservation;
 use super::run::{Run, Running};
 use super::sprint::{self, Handover};
-use super::stepper::Arithmetic;
+use super::stepper::{self, Arithmetic, QUOTA_BYTES};
 use super::turns::Turns;
 use crate::observe::{self, Activity, Span};
 
@@ -103,6 +104,8 @@ pub struct Call<'a> {
 
 enum State<'a> {
     New,
+    /// So many bytes of the input have been multiplied where they are.
+    Scaling(usize),
     Refused(Box<Error>),
     Running(Running<'a>, Span),
     Finished,
@@ -145,7 +148,32 @@ impl<'a> Call<'a> {
     /// Returns whether the call has finished. Otherwise it is running, or has failed.
     #[inline(always)]
     fn start(&mut self) -> bool {
+        if self.job.factor.is_some() && !self.scale_in_place() {
+            return false;
+        }
         if observe::is_on() { self.start_in_span() } else { self.start_bare() }
+    }
+
+    /// Multiplies some more of an input that the call overwrites anyway, and returns whether it may start.
+    /// It then needs no scratch, and can sprint or be mapped. Large slices would only gain a pass.
+    #[cold]
+    fn scale_in_place(&mut self) -> bool {
+        let Job { description, dtype, factor, recipe, memory, .. } = &mut self.job;
+        let (Memory::Host(buffers), Recipe::Algorithm(_), Some(by)) = (memory, recipe, *factor) else {
+            return true;
+        };
+        let len = buffers.len(Side::Input);
+        let gains =
+            sprint::is_small(len, buffers) || mapped::suits(&self.place.lane.node, description, buffers);
+        if !(gains && description.kind == Collective::AllReduce && buffers.is_in_place()) {
+            return true;
+        }
+        let done = if let State::Scaling(done) = self.state { done } else { 0 };
+        let piece = buffers.views().1.part(done, QUOTA_BYTES.min(len - done));
+        let done = done + stepper::scale(*dtype, by, *piece, piece);
+        factor.take_if(|_| done == len);
+        self.state = State::Scaling(done);
+        done == len
     }
 
     #[cold]
@@ -160,7 +188,7 @@ impl<'a> Call<'a> {
         match &mut self.state {
             State::Running(_, own) => *own = span,
             State::Refused(cause) => span.end(Some(cause)),
-            State::New | State::Finished => span.end(None),
+            State::New | State::Scaling(_) | State::Finished => span.end(None),
         }
         has_finished
     }
@@ -201,6 +229,10 @@ impl<'a> Call<'a> {
             State::Running(running, span) => {
                 std::task::ready!(span.poll(|| running.poll(&mut self.place, &mut self.job, cx)))
             }
+            State::Scaling(_) => {
+                cx.waker().wake_by_ref();
+                return Poll::Pending;
+            }
             State::Refused(cause) => Err(Error::clone(cause)),
             State::New | State::Finished => Err(Error::Finished),
         };
@@ -222,7 +254,7 @@ impl Future for Call<'_> {
     #[inline(always)]
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<()>> {
         let call = self.get_mut();
-        if matches!(call.state, State::New) && call.start() {
+        if matches!(call.state, State::New | State::Scaling(_)) && call.start() {
             // Assigning would first look for something to drop.
             std::mem::forget(std::mem::replace(&mut call.state, State::Finished));
             return Poll::Ready(Ok(()));

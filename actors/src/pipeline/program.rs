@@ -45,13 +45,15 @@ pub enum Op {
         from: Span,
         into: Span,
     },
+    /// `answers` is the seat of an operand to which the next stage sends the result, at the same width.
     Reduce {
         operands: Box<ArrayVec<Operand, MAX_OPERANDS>>,
         into: Span,
+        answers: Option<usize>,
     },
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Operand {
     Local(Span),
     Incoming { seat: usize, width: Width },
@@ -133,6 +135,7 @@ impl Program {
         let planned = plan.stages.iter().map(|stage| Stage::new(stage, &mut seat_of));
         let mut stages: Vec<_> = scale.into_iter().chain(planned).collect();
         mark_stable_sends(&mut stages);
+        mark_answers(plan, &mut stages);
         let (registers, scratch) = lay_out_scratch(plan, &stages);
         let block_bytes = match (node.one_host, node.planner.topology().is_crowded()) {
             (true, false) => SHARED_BLOCK_BYTES,
@@ -190,7 +193,7 @@ impl Stage {
                         Operand::Incoming { seat: seat_of(from), width }
                     }
                 });
-                Op::Reduce { operands: Box::new(operands.collect()), into }
+                Op::Reduce { operands: Box::new(operands.collect()), into, answers: None }
             }
         };
         Self { lag: stage.round + usize::from(!matches!(op, Op::Send { .. })), op }
@@ -263,6 +266,16 @@ fn mark_stable_sends(stages: &mut [Stage]) {
             (Op::Copy { from, .. }, _) if from.place == Place::Input && from.first == span.first => {}
             _ => written_later.fill(true),
         }
+    }
+}
+
+fn mark_answers(plan: &Plan, stages: &mut [Stage]) {
+    for index in 1..stages.len() {
+        let Stage { lag, op: Op::Send { seat, span, .. } } = stages[index] else { continue };
+        let before = &mut stages[index - 1];
+        let Op::Reduce { operands, into, answers } = &mut before.op else { continue };
+        let is_asked = operands.contains(&Operand::Incoming { seat, width: plan.width(span.place) });
+        *answers = (is_asked && before.lag == lag && *into == span).then_some(seat);
     }
 }
 

@@ -163,7 +163,9 @@ impl Sprint<'_> {
         self.turn_round();
         for (index, stage) in others.iter().enumerate() {
             let is_done = match stage.op {
-                Op::Reduce { ref operands, into } => self.reduce(operands, data, data.target(into), kernel),
+                Op::Reduce { ref operands, into, .. } => {
+                    self.reduce(operands, data, data.target(into), kernel)
+                }
                 Op::Receive { seat, span } => self.receive(seat, data.target(span)),
                 Op::Copy { from, into } => {
                     data.target(into).write(data.source(from));

@@ -61,6 +61,8 @@ pub struct Stepper<'a> {
     cursor: Cursor,
     /// The bytes of the stage's span that are done.
     done: usize,
+    /// Those of the next stage, which a reduction has sent back in the frames that brought its operand.
+    answered: usize,
     scratch: Vec<CacheLine>,
 }
 
@@ -98,7 +100,7 @@ impl<'a> Stepper<'a> {
             0 => Vec::new(),
             bytes => ticket.lane.node.scratch.take(bytes),
         };
-        Self { places, arithmetic, cursor: Cursor::new(program, stage), done: 0, scratch }
+        Self { places, arithmetic, cursor: Cursor::new(program, stage), done: 0, answered: 0, scratch }
     }
 
     /// `loans` gets the loan of each side of `buffers` that peers are told to read in place.
@@ -116,7 +118,7 @@ impl<'a> Stepper<'a> {
                 return Step::after(moved);
             }
             self.cursor.pass(&self.places, current.1);
-            self.done = 0;
+            self.done = std::mem::take(&mut self.answered);
         }
         if !ticket.is_delivered(turns) {
             ticket.flush(turns);
@@ -184,8 +186,12 @@ impl<'a> Stepper<'a> {
                 Op::Scale { from, .. } => {
                     scale(dtype, factor, visit.source(from, self.done), visit.target(span, runs, self.done))
                 }
-                Op::Reduce { ref operands, .. } => {
-                    visit.reduce(turns, ticket, kernel, operands, (span, runs), self.done)
+                Op::Reduce { ref operands, answers, .. } => {
+                    let answers = answers.filter(|_| self.answered == self.done);
+                    let (more, is_answered) =
+                        visit.reduce(turns, ticket, kernel, (operands, answers), (span, runs), self.done);
+                    self.answered += if is_answered { more } else { 0 };
+                    more
                 }
             };
             if more == 0 {
@@ -224,7 +230,7 @@ impl<'a> Stepper<'a> {
 
 /// Multiplies the start of `source` into `target`, and returns how many bytes.
 #[inline(never)]
-fn scale(dtype: DataType, factor: u64, source: View<'_>, target: ViewMut<'_>) -> usize {
+pub fn scale(dtype: DataType, factor: u64, source: View<'_>, target: ViewMut<'_>) -> usize {
     let Ok(product) = Kernel::new(dtype, ReduceOp::Prod, 1) else { return 0 };
     let (factors, len) = ([factor; 512], source.len().min(target.len()));
     for start in (0..len).step_by(size_of_val(&factors)) {
@@ -262,17 +268,18 @@ impl<'v> Visit<'v, '_> {
             .part(offset, len)
     }
 
-    /// Reduces as many elements as every operand has ready, and returns the bytes written.
+    /// Reduces as many elements as every operand has ready, and returns the bytes written, and whether they
+    /// have also been sent to the seat that it `answers`. That spares copying them to its link.
     #[inline]
     fn reduce(
         &self,
         turns: &mut Turns<'_>,
         ticket: &Ticket<'_>,
         kernel: Kernel,
-        operands: &[Operand],
+        (operands, answers): (&[Operand], Option<usize>),
         (into, runs): (Span, Runs),
         done: usize,
-    ) -> usize {
+    ) -> (usize, bool) {
         let shift = |width| self.places.dtype.size_at(width).ilog2();
         let incoming = || {
             operands.iter().filter_map(|operand| match *operand {
@@ -281,7 +288,7 @@ impl<'v> Visit<'v, '_> {
             })
         };
         if incoming().any(|((port, seat), _)| turns[port].readable(seat) == 0) {
-            return 0;
+            return (0, false);
         }
         let (width, target) = (self.places.program.width(into), self.target(into, runs, done));
         let mut count = target.len() >> shift(width);
@@ -301,11 +308,24 @@ impl<'v> Visit<'v, '_> {
             sources.push(source);
         }
         if count == 0 {
-            return 0;
+            return (0, false);
         }
-        kernel.reduce(count, &sources, &[target], width);
+        let (bytes, asker) = (count << shift(width), answers.map(|seat| ticket.seat(seat)));
+        let frame = asker.and_then(|(port, seat)| turns[port].returnable(seat));
+        let frame = frame.filter(|frame| frame.len() == bytes);
+        match frame {
+            Some(frame) => kernel.reduce(count, &sources, &[target, frame], width),
+            None => kernel.reduce(count, &sources, &[target], width),
+        }
         drop(sources);
-        incoming().for_each(|((port, seat), width)| turns[port].consume(seat, count << shift(width)));
-        count << shift(width)
+        let answered = frame.and(asker);
+        for ((port, seat), width) in incoming() {
+            if answered == Some((port, seat)) {
+                turns[port].send_back(seat);
+            } else {
+                turns[port].consume(seat, count << shift(width));
+            }
+        }
+        (bytes, answered.is_some())
     }
 }

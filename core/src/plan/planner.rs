@@ -1,6 +1,7 @@
 //! Chooses an algorithm for a call, and builds its plan.
 
 use std::array;
+use std::ops::Range;
 
 use super::cost::Model;
 use super::{Algorithm, Plan, Topology};
@@ -10,6 +11,9 @@ use crate::{Collective, Description, Width};
 const SIZES: usize = 41;
 /// A partial sum is 1, 2 or 4 times as wide as an element.
 const WIDENINGS: usize = 3;
+/// By widening, the bytes at which two ranks on shared memory gain more from reducing half each than a
+/// second round costs them. Wide elements wait for memory once they have outgrown the cache.
+const HALVED: [Range<u64>; WIDENINGS] = [256 << 10..2 << 20, 128 << 10..u64::MAX, 8 << 10..u64::MAX];
 
 /// The plans of one world.
 #[derive(Clone, Debug)]
@@ -22,12 +26,16 @@ impl Planner {
     /// Works out which algorithm is cheapest for each kind and size of call.
     pub fn new(topology: Topology) -> Self {
         let model = Model::new(&topology);
+        let is_close_pair = topology.world() == 2 && topology.share_a_host(0, 1) && !topology.is_crowded();
         let cheapest = |kind: usize, widening: usize, bits: usize| {
-            let (bytes, widening) = ((bits as f64 - 0.5).exp2(), f64::from(1 << widening));
-            let cost = |algorithm| model.microseconds(algorithm, bytes, widening);
-            // On two ranks a single round measured fastest at every size.
+            let (kind, bytes) = (Collective::ALL[kind], (bits as f64 - 0.5).exp2());
+            if is_close_pair && kind == Collective::AllReduce && HALVED[widening].contains(&(bytes as u64)) {
+                return Algorithm::AllReduceHalving;
+            }
+            let cost = |algorithm| model.microseconds(algorithm, bytes, f64::from(1 << widening));
+            // Otherwise a single round measured fastest on two ranks.
             let considered = if topology.world() > 2 { usize::MAX } else { 1 };
-            let candidates = Algorithm::serving(Collective::ALL[kind]).iter().copied().take(considered);
+            let candidates = Algorithm::serving(kind).iter().copied().take(considered);
             candidates.min_by(|&a, &b| cost(a).total_cmp(&cost(b))).unwrap_or(Algorithm::Barrier)
         };
         let choices = array::from_fn(|kind| {

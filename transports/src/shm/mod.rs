@@ -164,6 +164,22 @@ impl Link for ShmLink {
         self.queue.consume((place < SLOTS).then_some(place), place == LENT);
     }
 
+    fn returnable(&self) -> Option<ViewMut<'_>> {
+        let (slot, len) = self.place_and_len();
+        let is_returnable =
+            self.peeked && self.read == 0 && slot < SLOTS && self.queue.is_known_to_have_entry();
+        // SAFETY: the slot came with the frame, and goes only when that is consumed.
+        is_returnable.then(|| unsafe { self.queue.region().slot(slot) }.part(0, len))
+    }
+
+    fn send_back(&mut self, header: &Header) {
+        assert!(self.returnable().is_some(), "only a returnable frame is sent back");
+        let (slot, len) = self.place_and_len();
+        self.peeked = false;
+        self.queue.consume(None, false);
+        self.publish(header, [0; 2], slot, len);
+    }
+
     fn arm(&mut self, interest: Interest) -> io::Result<()> {
         self.queue.arm(interest);
         Ok(())

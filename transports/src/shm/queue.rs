@@ -102,7 +102,13 @@ impl Queue {
 
     #[inline]
     pub fn has_entry(&mut self) -> bool {
-        self.sent.wrapping_sub(self.taken) < ENTRIES || self.sent.wrapping_sub(self.taken()) < ENTRIES
+        self.is_known_to_have_entry() || self.sent.wrapping_sub(self.taken()) < ENTRIES
+    }
+
+    /// Like [`Self::has_entry`], with no new look at what the peer has consumed.
+    #[inline]
+    pub fn is_known_to_have_entry(&self) -> bool {
+        self.sent.wrapping_sub(self.taken) < ENTRIES
     }
 
     /// A slot that this end holds until it publishes a frame that names it.

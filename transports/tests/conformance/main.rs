@@ -58,7 +58,8 @@ macro_rules! suite_for_two_ends {
 
 suite! { loopback:; }
 suite_for_two_ends! {
-    shm: lent_frames_keep_their_place_and_are_counted_when_taken a_loan_outside_the_heap_is_an_error;
+    shm: lent_frames_keep_their_place_and_are_counted_when_taken a_loan_outside_the_heap_is_an_error
+        a_frame_goes_back_with_what_was_written_over_it;
     tcp: a_frame_that_was_read_ahead_rings;
     tls: a_frame_that_was_read_ahead_rings;
     sim:;
@@ -116,6 +117,22 @@ async fn a_payload_is_consumed_in_parts(a: End, b: End) {
         }
     });
     assert_eq!(b.link().peek().unwrap(), None);
+}
+
+async fn a_frame_goes_back_with_what_was_written_over_it(a: End, b: End) {
+    // More than a link has slots, so none may get lost.
+    for number in (0..200).step_by(2) {
+        a.send(number, 1000).await;
+        b.peek().await.unwrap();
+        b.link().returnable().unwrap().write(payload(number + 1, 1000)[..].into());
+        b.link().send_back(&header(number + 1));
+        b.link().flush().unwrap();
+        a.receive(number + 1, 1000).await;
+    }
+    a.send(0, 1000).await;
+    b.peek().await.unwrap();
+    b.link().consume(1);
+    assert!(b.link().returnable().is_none());
 }
 
 async fn read_into_moves_what_fits(a: End, b: End) {

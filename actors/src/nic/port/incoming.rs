@@ -181,7 +181,7 @@ impl Port {
     }
 
     #[inline]
-    fn count_off_head(&mut self, bytes: usize) {
+    pub(super) fn count_off_head(&mut self, bytes: usize) {
         self.head_bytes -= bytes;
         if self.head_bytes == 0 {
             self.head = Head::Unread;
@@ -189,7 +189,7 @@ impl Port {
     }
 
     #[inline]
-    fn count_consumed(&mut self, seat: Seat, bytes: usize) {
+    pub(super) fn count_consumed(&mut self, seat: Seat, bytes: usize) {
         self.channels[seat].inflow.consumed += bytes as u64;
         self.grant(seat);
     }

@@ -2,13 +2,13 @@
 
 use std::cmp::Reverse;
 
-use fanfold_core::View;
-use fanfold_transports::MOST_LENT_BYTES;
+use fanfold_core::{View, ViewMut};
+use fanfold_transports::{Header, MOST_LENT_BYTES};
 
-use super::{Alert, Port};
+use super::{Alert, Head, Port};
 use crate::nic::budget::UNIT_BYTES;
 use crate::nic::channel::Seat;
-use crate::nic::conversation::Hitch;
+use crate::nic::conversation::{Conversation, Hitch};
 use crate::nic::frame::{Frame, Kind};
 
 /// A frame this small queues for a full link at once, which puts it ahead of every bulk sender.
@@ -104,15 +104,43 @@ impl Port {
             self.channels[seat].out.hitch = Hitch::Room;
             return 0;
         }
-        self.channels[seat.channel].sent(frame.step);
+        self.count_sent(seat, &frame, len);
         let out = &mut self.channels[seat].out;
-        (out.spoke, out.announced, out.hitch, out.allowed) = (true, true, Hitch::None, allowed);
-        out.sent += len as u64;
-        out.last_frame = self.accepted;
+        out.allowed = allowed;
         if lent.is_some() {
             out.last_lent = self.accepted;
         }
         len
+    }
+
+    #[inline(always)]
+    fn count_sent(&mut self, seat: Seat, frame: &Frame, len: usize) {
+        self.channels[seat.channel].sent(frame.step);
+        let out = &mut self.channels[seat].out;
+        (out.spoke, out.announced, out.hitch) = (true, true, Hitch::None);
+        out.sent += len as u64;
+        out.last_frame = self.accepted;
+    }
+
+    /// [`Self::bytes`], if they are a whole frame that may be overwritten and [sent back](Self::send_back).
+    #[inline]
+    pub fn returnable(&self, seat: Seat) -> Option<ViewMut<'_>> {
+        let Conversation { out, inflow, .. } = &self.channels[seat];
+        let is_next = self.head == Head::DataFor(seat) && inflow.backlog.is_none() && self.outbox.is_empty();
+        let is_allowed = self.is_open(seat) && out.sent + self.head_bytes as u64 <= out.allowed;
+        self.link.as_ref().filter(|_| is_next && is_allowed)?.returnable()
+    }
+
+    /// Consumes the [returnable](Self::returnable) bytes, and sends what they now hold as the next ones.
+    pub fn send_back(&mut self, seat: Seat) {
+        let (out, len) = (&self.channels[seat].out, self.head_bytes);
+        let frame = self.frame(seat, if out.allowed >= out.total { Kind::Paid } else { Kind::Unpaid });
+        let header = self.header(frame);
+        self.link.iter_mut().for_each(|link| link.send_back(&header));
+        self.accept(frame);
+        self.count_sent(seat, &frame, len);
+        self.count_off_head(len);
+        self.count_consumed(seat, len);
     }
 
     #[cold]
@@ -199,6 +227,11 @@ impl Port {
         Frame { label, ticket: seat.ticket, step, ..Frame::bare(kind, channel.id) }
     }
 
+    #[inline]
+    fn header(&self, frame: Frame) -> Header {
+        Frame { released: self.budget.released(), ..frame }.encode()
+    }
+
     /// Sends or queues a frame that flow control does not cover.
     #[inline(never)]
     pub(super) fn post(&mut self, frame: Frame, payload: View<'_>) {
@@ -207,7 +240,7 @@ impl Port {
 
     #[inline]
     fn transmit(&mut self, frame: Frame, payload: View<'_>, may_queue: bool) -> bool {
-        let header = Frame { released: self.budget.released(), ..frame }.encode();
+        let header = self.header(frame);
         if self.gone.is_some() {
             return false;
         }
@@ -227,7 +260,7 @@ impl Port {
     }
 
     fn transmit_kept(&mut self, frame: Frame, payload: View<'_>, offset: u64) -> bool {
-        let header = Frame { released: self.budget.released(), ..frame }.encode();
+        let header = self.header(frame);
         let is_sent = self.gone.is_none()
             && self.empty_outbox()
             && self
@@ -241,7 +274,7 @@ impl Port {
     }
 
     fn transmit_lent(&mut self, frame: Frame, offset: u64, len: usize) -> bool {
-        let header = Frame { released: self.budget.released(), ..frame }.encode();
+        let header = self.header(frame);
         let is_sent = self.gone.is_none()
             && self.empty_outbox()
             && (self.link.as_mut().and_then(|link| link.shared_heap()))
