@@ -94,6 +94,10 @@ impl<'a> Ticket<'a> {
     }
 
     pub fn review(&mut self, turns: &mut Turns<'_>, wait: &mut Wait, stuck: bool) -> Result<()> {
+        if !turns.first_nic().deaths.is_empty() {
+            // A call that never sleeps has greeted nobody, and its neighbours would take it to be absent.
+            self.seats().for_each(|(port, seat)| turns[port].greet(seat));
+        }
         if stuck {
             self.seats().for_each(|(port, seat)| turns[port].unblock(seat));
             self.check(turns)?;
