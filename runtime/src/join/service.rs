@@ -100,12 +100,13 @@ impl Builder {
     }
 
     /// What a listener at `bound` announces. The variable is for the whole process, so it does not speak
-    /// for a listener that has chosen one interface.
+    /// for a listener that has chosen one interface, and a port in it leads to a rank.
     pub(super) fn addresses(&self, bound: SocketAddr, environment: &Environment) -> Result<Vec<HostPort>> {
         if !bound.ip().is_unspecified() && self.advertise.is_none() {
             return Ok(vec![bound.into()]);
         }
-        match settings::advertise(self, environment)? {
+        let is_for_services = |(_, port): &(_, Option<u16>)| port.is_none() || self.advertise.is_some();
+        match settings::advertise(self, environment)?.filter(is_for_services) {
             Some((host, port)) => Ok(vec![HostPort { host, port: port.unwrap_or(bound.port()) }]),
             None => everywhere(bound).map_err(|cause| Error::system("list this host's addresses", cause)),
         }

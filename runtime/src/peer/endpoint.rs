@@ -37,7 +37,7 @@ impl Builder {
 
 impl Endpoint {
     /// Listens at `HOST:PORT`, and on no other interface. Port 0 takes a free one, and the host `0.0.0.0`
-    /// or `[::]` all interfaces, in which case `FANFOLD_ADVERTISE` sets its [address](Self::address). The
+    /// or `[::]` all interfaces, in which case `FANFOLD_ADVERTISE=HOST` sets its [address](Self::address). The
     /// secret and the transports come from the environment.
     ///
     /// # Cancel safety

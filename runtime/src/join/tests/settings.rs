@@ -93,6 +93,10 @@ fn a_service_on_all_interfaces_announces_the_advertised_address() {
     assert_eq!(announced(Builder::default(), "0.0.0.0:7500"), "gate:7500");
     assert_eq!(announced(Builder::default(), "127.0.0.1:7500"), "127.0.0.1:7500");
     assert_eq!(announced(Builder::default().advertise("fd00::7"), "127.0.0.1:7500"), "[fd00::7]:7500");
+
+    let (of_a_rank, bound) = (Environment::of(&[("FANFOLD_ADVERTISE", "gate:7411")]), "0.0.0.0:7500");
+    let addresses = Builder::default().addresses(bound.parse().unwrap(), &of_a_rank).unwrap();
+    assert!(!addresses.is_empty() && addresses.iter().all(|address| address.port == 7500));
 }
 
 #[test]
