@@ -10,9 +10,10 @@ use super::staging::Chunk;
 use super::thread::on_helper;
 use super::{OpenFile, Route, Runs, disk};
 
+pub(super) static CORES: LazyLock<usize> =
+    LazyLock::new(|| std::thread::available_parallelism().map_or(1, usize::from));
 /// More copies at once would only keep the actor from giving the disk its next request.
-static CORES: LazyLock<Semaphore> =
-    LazyLock::new(|| Semaphore::new(std::thread::available_parallelism().map_or(1, usize::from)));
+static COPIERS: LazyLock<Semaphore> = LazyLock::new(|| Semaphore::new(*CORES));
 
 /// At most one chunk's worth of a transfer.
 #[derive(Clone)]
@@ -55,7 +56,7 @@ impl Piece {
             return on_helper(read).await;
         }
         let mut chunk = self.stage(Chunk::take(self.extent_bytes()).await, direct).await?;
-        let _core = CORES.acquire().await;
+        let _core = COPIERS.acquire().await;
         on_helper(move || {
             self.runs.gather(chunk.held().bytes(), disk::origin(&extent), lent.bytes_mut());
             Ok(())

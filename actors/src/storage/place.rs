@@ -64,7 +64,7 @@ impl Place<'_> {
             fill(self.host_mut(part));
             return Ok(());
         };
-        ready(region).await?;
+        region.ready().await?;
         for at in part.clone().step_by(CHUNK_BYTES) {
             let (mut chunk, len) =
                 (Held::pinned(region.gpu().pinned(CHUNK_BYTES)?), CHUNK_BYTES.min(part.end - at));
@@ -80,7 +80,7 @@ impl Place<'_> {
             bytes.extend_from_slice(self.host(part));
             return Ok(());
         };
-        ready(region).await?;
+        region.ready().await?;
         for at in part.clone().step_by(CHUNK_BYTES) {
             let (chunk, len) = (region.gpu().pinned(CHUNK_BYTES)?, CHUNK_BYTES.min(part.end - at));
             copy(region, vec![(region.part(at..at + len)?, chunk.region(0..len)?)]).await?;
@@ -130,9 +130,4 @@ impl Place<'_> {
         let Memory::Host(buffers) = &mut self.0 else { unreachable!("device memory is always lent") };
         buffers.views()
     }
-}
-
-/// Waits for the caller's own kernels on `region`.
-pub(super) async fn ready(region: &DeviceRegion) -> Result<()> {
-    region.ready().await
 }

@@ -12,13 +12,13 @@ use futures::{FutureExt, StreamExt};
 use super::cut::{Cut, Cutter, Part};
 use super::device::LentRegion;
 use super::held::Held;
-use super::place::ready;
+use super::piece::CORES;
 use super::staging::{CHUNKS, Chunk, Parked};
 use super::thread::{Reply, run};
 use super::{BLOCK_BYTES, CHUNK_BYTES, OpenFile, Place, Route, Runs, device, disk};
 
-/// One thread copies a slice's chunks, and is faster if they are few enough to stay in the cache.
-const SLICE_WINDOW: usize = 8;
+/// Chunks are copied out faster if they are few enough to stay in the cache.
+const COPIED_WINDOW: usize = 8;
 
 /// Some bytes of a file, and the memory of as many bytes that they go to or come from.
 pub struct Span<'a> {
@@ -80,7 +80,7 @@ impl<'t, 'a> Transfer<'t, 'a> {
             of_one_file[0].file.settle().await?;
         }
         for region in self.spans.iter().filter_map(|span| span.place.region()) {
-            ready(region).await?;
+            region.ready().await?;
         }
         let mut outcome = self.send_all().await;
         // Even after a failure, so that nothing is touched once the call has resolved.
@@ -93,9 +93,7 @@ impl<'t, 'a> Transfer<'t, 'a> {
     async fn send_all(&mut self) -> Result<()> {
         let mut cutter = Cutter::default();
         while let Some(cut) = cutter.next(self.spans, self.writing.is_some()) {
-            let fills_slice = self.spans[cut.parts[0].span].place.is_slice() && self.writing.is_none();
-            let is_large = cut.piece.extent_bytes() > CHUNK_BYTES / 2;
-            while self.in_flight() >= if fills_slice && is_large { SLICE_WINDOW } else { CHUNKS } {
+            while self.in_flight() >= self.window_for(&cut) {
                 self.land().await?;
             }
             match self.writing.clone() {
@@ -106,6 +104,16 @@ impl<'t, 'a> Transfer<'t, 'a> {
             self.pace().await;
         }
         Ok(())
+    }
+
+    fn window_for(&self, Cut { piece, parts }: &Cut) -> usize {
+        let place = &self.spans[parts[0].span].place;
+        if self.writing.is_some() || place.region().is_some() || piece.extent_bytes() <= CHUNK_BYTES / 2 {
+            return CHUNKS;
+        }
+        // One thread fills a slice, and every core a buffer.
+        let copiers = if place.is_slice() { 1 } else { *CORES };
+        (2 * copiers).clamp(COPIED_WINDOW, CHUNKS)
     }
 
     /// Returns whether the page cache had all of the piece, and this thread was the one to copy it.
