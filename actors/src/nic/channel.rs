@@ -83,6 +83,10 @@ impl Channel {
     #[inline]
     fn reach(&mut self, ticket: u32) -> Option<&mut Conversation> {
         let index = usize::try_from(ticket.wrapping_sub(self.first) as i32).ok()?;
+        if self.conversations.capacity() == 0 {
+            // Most lanes have one call at a time, and growing would make room for four.
+            self.conversations.reserve_exact(1);
+        }
         while self.conversations.len() <= index {
             self.conversations.push_back(Conversation::default());
         }

@@ -50,7 +50,7 @@ impl Communicator {
     }
 
     #[inline(always)]
-    fn expect_length(&self, what: &str, passed: usize, expected: usize) -> Result<()> {
+    fn expect_length(&self, what: impl Display, passed: usize, expected: usize) -> Result<()> {
         if passed == expected {
             return Ok(());
         }

@@ -130,7 +130,7 @@ impl Communicator {
             if all == Side::Input { (input_len, output_len) } else { (output_len, input_len) };
         let arguments = self.offsets(counts).and_then(|offsets| {
             self.node().check_rank(root).and(op.check(T::TYPE))?;
-            self.expect_length(&format!("`part` of {}", kind.name()), part_len, counts[self.rank()])?;
+            self.expect_length(format_args!("`part` of {}", kind.name()), part_len, counts[self.rank()])?;
             self.expect_all(kind, root, all_len, offsets[counts.len()])?;
             Ok((offsets, apart(input, output)?))
         });
