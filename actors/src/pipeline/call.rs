@@ -165,7 +165,9 @@ impl<'a> Call<'a> {
         let len = buffers.len(Side::Input);
         let gains =
             sprint::is_small(len, buffers) || mapped::suits(&self.place.lane.node, description, buffers);
-        if !(gains && description.kind == Collective::AllReduce && buffers.is_in_place()) {
+        // A call that is going to be refused leaves its input alone.
+        let overwrites = description.kind == Collective::AllReduce && description.op.check(*dtype).is_ok();
+        if !(gains && overwrites && buffers.is_in_place()) {
             return true;
         }
         let done = if let State::Scaling(done) = self.state { done } else { 0 };

@@ -53,6 +53,28 @@ fn sizes_around_every_power_of_two_are_right() {
     }
 }
 
+/// A small or mapped call scales where the data lies, in several polls if it is large.
+#[test]
+fn a_rank_scales_each_element_once_at_any_size() {
+    for comms in worlds([2, 3]) {
+        for count in [3, 5000, 200_003] {
+            for memory in [[Slice(1); 2], [Buffer; 2], [Range(3), Slice(0)], [Slice(0), Buffer]] {
+                let case = Case::new(Form::AllReduce, comms.len(), count, Buffer);
+                Case { scaled: true, memory: memory.map(|own| [own; 2]).into(), ..case }.check(&comms);
+            }
+        }
+    }
+}
+
+#[test]
+fn a_refused_call_does_not_scale_its_data() {
+    in_worlds([2], async |comm| {
+        let mut x = [1.5f32];
+        comm.all_reduce(&mut x).scale(2.0).op(ReduceOp::BitAnd).await.unwrap_err();
+        assert_eq!(x, [1.5]);
+    });
+}
+
 #[test]
 fn ranks_may_mix_kinds_of_memory_at_any_offset() {
     const KINDS: [Memory; 5] = [Slice(0), Slice(7), Buffer, Range(1), Range(33)];
