@@ -1,9 +1,10 @@
 //! What a frame's header says.
 
+use bytemuck::Contiguous;
 use fanfold_transports::Header;
 
 /// The purpose of a frame.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Contiguous)]
 #[repr(u8)]
 pub enum Kind {
     /// Bytes of a conversation, whose sender needs no more grants.
@@ -42,33 +43,8 @@ pub enum Kind {
     Letters,
 }
 
-impl Kind {
-    const ALL: [Self; 17] = {
-        use Kind::*;
-        [
-            Paid,
-            Unpaid,
-            Hello,
-            HostOffer,
-            DeviceOffer,
-            Overdue,
-            Refusal,
-            Void,
-            Grant,
-            Credit,
-            Close,
-            Goodbye,
-            Death,
-            Destination,
-            Placed,
-            Note,
-            Letters,
-        ]
-    };
-}
-
 /// Which lane: the ids that users choose cannot collide with the library's own.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Contiguous)]
 #[repr(u8)]
 pub enum Realm {
     /// The lane of the communicator itself.
@@ -86,7 +62,7 @@ pub enum Realm {
 }
 
 /// The three queues that a lane has on a link.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Contiguous)]
 #[repr(u8)]
 pub enum Queue {
     /// Collectives, which are conversations in both directions.
@@ -178,13 +154,10 @@ impl Frame {
     #[inline(always)]
     pub fn decode(header: &Header) -> Option<Self> {
         let (&[tags, order, number, first, second], (charge, released)) = (header, Self::accounts(header));
-        let queue =
-            [Queue::Collectives, Queue::Outgoing, Queue::Incoming].get(tags as usize >> 8 & 15)?.at_peer();
-        let realm =
-            *[Realm::Main, Realm::Numbered, Realm::Private, Realm::Rpc, Realm::Window, Realm::Inquiry]
-                .get(tags as usize >> 12 & 15)?;
+        let queue = Queue::from_integer((tags >> 8) as u8 & 15)?.at_peer();
+        let realm = Realm::from_integer((tags >> 12) as u8 & 15)?;
         Some(Self {
-            kind: *Kind::ALL.get(tags as usize & 255)?,
+            kind: Kind::from_integer(tags as u8)?,
             channel: ChannelId { lane: LaneId { realm, number }, queue },
             label: [first, second],
             ticket: order as u32,

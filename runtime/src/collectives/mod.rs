@@ -37,6 +37,18 @@ impl Communicator {
         }
     }
 
+    /// One of a call's several steps: a collective of `kind` on `T`, which the ranks compare as `call`.
+    fn step<'a, T: Element>(
+        &'a self,
+        place: Reservation<'a>,
+        (call, kind): (Description, Collective),
+        shape: Shape<'a>,
+        memory: Memory<'a>,
+    ) -> Call<'a> {
+        let job = Job::new(self.node(), describe::<T>(kind, call.root as usize, shape.count), shape, memory);
+        Call::new(place, Job { description: call, ..job }, &self.timeout)
+    }
+
     /// Answers for a call of several steps whose arguments are invalid.
     fn refused<T>(&self, cause: Error) -> Steps<'_, T> {
         let cause = *Reservation::refuse_next(&self.lane, cause);

@@ -1,7 +1,7 @@
 //! Collectives on serde values. The lengths go first, and then the values in the [`codec`] of
 //! remote calls.
 
-use fanfold_actors::pipeline::{Blocks, Call, Job, Memory, Shape};
+use fanfold_actors::pipeline::{Blocks, Memory, Shape};
 use fanfold_core::memory::Buffers;
 use fanfold_core::{Collective, Error, Result};
 use serde::Serialize;
@@ -30,19 +30,15 @@ impl Communicator {
         };
         let (first, mut second) = (self.reserve(Collective::Broadcast), self.reserve(Collective::Broadcast));
         Steps::new(async move {
-            let (node, description) = (self.node(), describe::<u8>(Collective::BroadcastValue, root, 0));
+            let description = describe::<u8>(Collective::BroadcastValue, root, 0);
             let mut len = [bytes.len() as u64];
             let memory = Memory::Host(Buffers::in_place((&mut len[..]).into()));
-            let job =
-                Job::new(node, describe::<u64>(Collective::Broadcast, root, 1), Shape::whole(1), memory);
-            Call::new(first, Job { description, ..job }, &self.timeout).await?;
+            self.step::<u64>(first, (description, Collective::Broadcast), Shape::whole(1), memory).await?;
 
             let len = len[0] as usize;
             grow(&mut bytes, len).map_err(|cause| second.abandon(cause))?;
             let memory = Memory::Host(Buffers::in_place((&mut bytes[..]).into()));
-            let job =
-                Job::new(node, describe::<u8>(Collective::Broadcast, root, len), Shape::whole(len), memory);
-            Call::new(second, Job { description, ..job }, &self.timeout).await?;
+            self.step::<u8>(second, (description, Collective::Broadcast), Shape::whole(len), memory).await?;
             decode(root, &bytes)
         })
     }
@@ -66,12 +62,11 @@ impl Communicator {
         };
         let (first, mut second) = (self.reserve(Collective::AllGather), self.reserve(Collective::AllGatherV));
         Steps::new(async move {
-            let (node, description) = (self.node(), describe::<u8>(kind, 0, 0));
+            let description = describe::<u8>(kind, 0, 0);
             let (len, mut lens) = ([own.len() as u64], vec![0u64; self.world_size()]);
             let memory = Memory::Host(Buffers::apart(len[..].into(), (&mut lens[..]).into()));
             let shape = Shape { input: Blocks::Own(1), ..Shape::whole(1) };
-            let job = Job::new(node, describe::<u64>(Collective::AllGather, 0, 1), shape, memory);
-            Call::new(first, Job { description, ..job }, &self.timeout).await?;
+            self.step::<u64>(first, (description, Collective::AllGather), shape, memory).await?;
 
             let lens: Vec<usize> = lens.into_iter().map(|len| len as usize).collect();
             let (offsets, count) = (self.offsets(&lens)?, lens.iter().copied().max().unwrap_or(0));
@@ -79,8 +74,7 @@ impl Communicator {
             grow(&mut all, offsets[lens.len()]).map_err(|cause| second.abandon(cause))?;
             let memory = Memory::Host(Buffers::apart(own[..].into(), (&mut all[..]).into()));
             let shape = Shape { count, input: Blocks::Own(own.len()), output: Blocks::Varied(&offsets) };
-            let job = Job::new(node, describe::<u8>(Collective::AllGatherV, 0, 0), shape, memory);
-            Call::new(second, Job { description, ..job }, &self.timeout).await?;
+            self.step::<u8>(second, (description, Collective::AllGatherV), shape, memory).await?;
             offsets.windows(2).enumerate().map(|(rank, ends)| decode(rank, &all[ends[0]..ends[1]])).collect()
         })
     }

@@ -1,6 +1,6 @@
 //! Collectives on parts of different lengths, which lie one after the other in rank order.
 
-use fanfold_actors::pipeline::{Blocks, Call, Job, Memory, Shape};
+use fanfold_actors::pipeline::{Blocks, Memory, Shape};
 use fanfold_core::memory::{Buffers, Side};
 use fanfold_core::{Collective, Element, Error, ReduceOp, Result};
 
@@ -101,9 +101,7 @@ impl Communicator {
             let mine: Vec<u64> = counts.iter().map(|&count| count as u64).collect();
             let mut theirs = vec![0u64; counts.len()];
             let both = Memory::Host(Buffers::apart(mine[..].into(), (&mut theirs[..]).into()));
-            let job =
-                Job::new(self.node(), describe::<u64>(Collective::AllToAll, 0, 1), Shape::whole(1), both);
-            Call::new(first, Job { description, ..job }, &self.timeout).await?;
+            self.step::<u64>(first, (description, Collective::AllToAll), Shape::whole(1), both).await?;
 
             let theirs: Vec<usize> = theirs.into_iter().map(|count| count as usize).collect();
             let received = self.offsets(&theirs)?;
@@ -114,7 +112,7 @@ impl Communicator {
             }
             let count = counts.iter().chain(&theirs).copied().max().unwrap_or(0);
             let shape = Shape { count, input: Blocks::Varied(&sent), output: Blocks::Varied(&received) };
-            Call::new(second, Job::new(self.node(), description, shape, memory), &self.timeout).await?;
+            self.step::<T>(second, (description, kind), shape, memory).await?;
             Ok(theirs)
         })
     }
@@ -145,8 +143,8 @@ impl Communicator {
             let (parts, own) = (Blocks::Varied(&offsets), Blocks::Own(part_len));
             let (input, output) = if all == Side::Input { (parts, own) } else { (own, parts) };
             let shape = Shape { count: counts.iter().copied().max().unwrap_or(0), input, output };
-            let job = Job::new(self.node(), description, shape, memory);
-            Call::new(place, job, &self.timeout).await.map_err(|cause| self.with_counts(cause, counts))
+            let call = self.step::<T>(place, (description, kind), shape, memory);
+            call.await.map_err(|cause| self.with_counts(cause, counts))
         })
     }
 
