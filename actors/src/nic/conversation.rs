@@ -6,7 +6,7 @@ use std::sync::Arc;
 use fanfold_core::memory::Loan;
 use fanfold_core::{Error, View};
 
-use super::frame::{Kind, Label};
+use super::frame::Label;
 use super::sleepers::SleeperId;
 
 /// Who looks after a conversation on this rank.
@@ -93,7 +93,7 @@ pub struct Inflow {
     pub returned: bool,
     pub peers_ticket: u32,
     pub charged: u32,
-    pub offer: Option<(Kind, [u64; 2])>,
+    pub offer: Option<[u64; 2]>,
     /// All the bytes there will be, or 0 while no call has said.
     pub total: u64,
     pub arrived: u64,

@@ -14,9 +14,7 @@ pub enum Kind {
     /// The sender has entered the call, and has nothing else to say yet.
     Hello,
     /// The offsets of the sender's buffers in its heap.
-    HostOffer,
-    /// The tokens of the sender's device buffers.
-    DeviceOffer,
+    Offer,
     /// The sender's call has passed its deadline, or has heard that another has.
     Overdue,
     /// The sender's arguments were invalid. The payload is the error.

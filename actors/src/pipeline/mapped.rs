@@ -55,18 +55,8 @@ pub fn lend(buffers: &Buffers<'_>) -> [Option<Loan>; 2] {
     [input, buffers.lend(Side::Output, true)]
 }
 
-/// Makes the offer to the peers that have not had it.
-pub fn offer(turns: &mut Turns<'_>, ticket: &Ticket<'_>, kind: Kind, offer: [u64; 2]) {
-    for (port, seat) in ticket.seats() {
-        if !turns[port].channels[seat].out.spoke {
-            turns[port].say(seat, kind, View::from(&offer[..]));
-        }
-    }
-    ticket.flush(turns);
-}
-
-/// `None` until every peer has spoken, and then their offers, or the rank that made none of `kind`.
-pub fn offers(turns: &mut Turns<'_>, ticket: &Ticket<'_>, kind: Kind) -> Option<Result<Offers, usize>> {
+/// `None` until every peer has spoken, and then their offers if all made one.
+fn offers(turns: &mut Turns<'_>, ticket: &Ticket<'_>) -> Option<Option<Offers>> {
     let mut offers = Offers::default();
     for (id, seat) in ticket.seats() {
         if !turns[id].channels[seat].inflow.heard {
@@ -76,11 +66,11 @@ pub fn offers(turns: &mut Turns<'_>, ticket: &Ticket<'_>, kind: Kind) -> Option<
         let (peer, inflow) = (turns[id].peer, &turns[id].channels[seat].inflow);
         match inflow.offer {
             _ if !inflow.heard => return None,
-            Some((offered, offer)) if offered == kind => offers[peer] = offer,
-            _ => return Some(Err(peer)),
+            Some(offer) => offers[peer] = offer,
+            None => return Some(None),
         }
     }
-    Some(Ok(offers))
+    Some(Some(offers))
 }
 
 /// Does `elements` of the rank's share.
@@ -148,8 +138,14 @@ pub struct Mapped {
 }
 
 impl Mapped {
+    /// Makes the offer to the peers that have not had it.
     pub fn offer(turns: &mut Turns<'_>, ticket: &Ticket<'_>, buffers: &Buffers<'_>) -> Self {
-        offer(turns, ticket, Kind::HostOffer, offsets(buffers));
+        for (port, seat) in ticket.seats() {
+            if !turns[port].channels[seat].out.spoke {
+                turns[port].say(seat, Kind::Offer, View::from(&offsets(buffers)[..]));
+            }
+        }
+        ticket.flush(turns);
         Self { done: 0 }
     }
 
@@ -162,10 +158,10 @@ impl Mapped {
         call: &Description,
         arithmetic: Arithmetic,
     ) -> Result<Step<bool>> {
-        let offers = match offers(turns, ticket, Kind::HostOffer) {
+        let offers = match offers(turns, ticket) {
             None => return Ok(Step::Stuck),
-            Some(Err(_)) => return Ok(Step::Done(false)),
-            Some(Ok(offers)) => offers,
+            Some(None) => return Ok(Step::Done(false)),
+            Some(Some(offers)) => offers,
         };
         // A peer that has closed the lane may have taken its buffers back.
         if !ticket.seats().all(|(port, seat)| turns[port].is_open(seat)) {

@@ -265,13 +265,12 @@ impl Sprint<'_> {
         kernel: Kernel,
     ) -> Option<()> {
         let own = mapped::offsets(buffers);
-        let send =
-            |port: &mut Port| port.send_whole(self.address, Kind::HostOffer, self.label, own[..].into());
+        let send = |port: &mut Port| port.send_whole(self.address, Kind::Offer, self.label, own[..].into());
         let is_sent = self.ports.iter_mut().all(send);
         self.turn_round();
         let mut offers = Offers::default();
         for seat in 0..self.ports.len() {
-            if !(is_sent && self.arrives(seat, Kind::HostOffer, size_of_val(&own))) {
+            if !(is_sent && self.arrives(seat, Kind::Offer, size_of_val(&own))) {
                 return None;
             }
             let port = &mut self.ports[seat];

@@ -306,9 +306,8 @@ impl Port {
                         notes.push(payload[..].into());
                     }
                     Kind::Void => self.voided(seat),
-                    Kind::HostOffer | Kind::DeviceOffer => {
-                        conversation.inflow.offer =
-                            bytemuck::try_pod_read_unaligned(&payload).ok().map(|at| (kind, at));
+                    Kind::Offer => {
+                        conversation.inflow.offer = bytemuck::try_pod_read_unaligned(&payload).ok()
                     }
                     _ => {}
                 }

@@ -104,6 +104,6 @@ impl Port {
         (out.spoke, out.sent, out.allowed) = (spoke, sent.into(), sent.into());
         out.last_frame = if spoke { self.accepted } else { 0 };
         (inflow.heard, inflow.arrived, inflow.consumed) = (heard, arrived.into(), arrived.into());
-        inflow.offer = offer.map(|offer| (Kind::HostOffer, offer));
+        inflow.offer = offer;
     }
 }
