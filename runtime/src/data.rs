@@ -1,5 +1,7 @@
 //! The kinds of memory that calls accept.
 
+use std::mem::ManuallyDrop;
+
 use fanfold_actors::gpu::DeviceRegion;
 use fanfold_actors::pipeline::{DeviceBuffers, Memory};
 use fanfold_core::memory::{Borrowed, BorrowedMut, Buffers};
@@ -31,6 +33,18 @@ pub(crate) mod private {
         Host(H),
         Device(Result<DeviceRegion>),
     }
+}
+
+/// The length and place of an input and of an output.
+#[inline(always)]
+pub(crate) fn locate_both<'a, T: Element>(
+    input: &'a (impl Data<T> + ?Sized),
+    output: &'a mut (impl DataMut<T> + ?Sized),
+) -> ((usize, Located<Borrowed<'a>>), (usize, Located<BorrowedMut<'a>>)) {
+    // To drop it in a panic the compiler would keep it in memory, which costs a small call 20 ns.
+    let input = ManuallyDrop::new(input.locate());
+    let output = output.locate_mut();
+    (ManuallyDrop::into_inner(input), output)
 }
 
 /// One buffer as a call's input and output.

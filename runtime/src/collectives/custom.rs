@@ -30,7 +30,7 @@ pub use fanfold_core::plan::{Cut, Expected, Goal, Operand, Place, PlanBuilder, S
 use fanfold_core::{Collective, Element, Error, Result};
 
 use super::describe;
-use crate::data::apart;
+use crate::data::{apart, locate_both};
 use crate::{Communicator, Data, DataMut, Reduction};
 
 /// A collective whose plans have passed the checker.
@@ -74,7 +74,7 @@ impl Custom {
         input: &'a (impl Data<T> + ?Sized),
         output: &'a mut (impl DataMut<T> + ?Sized),
     ) -> Reduction<'a, T> {
-        let ((len, input), (room, output)) = (input.locate(), output.locate_mut());
+        let ((len, input), (room, output)) = locate_both(input, output);
         let job = (|| {
             if !Arc::ptr_eq(&self.node, comm.lane.node()) {
                 return Err(Error::Unsupported {

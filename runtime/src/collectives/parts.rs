@@ -4,7 +4,7 @@ use fanfold_actors::pipeline::{Blocks, Call, Memory, Shape};
 use fanfold_core::memory::Side;
 use fanfold_core::{Collective, Element};
 
-use crate::data::{apart, in_place};
+use crate::data::{apart, in_place, locate_both};
 use crate::{Communicator, Data, DataMut, Exchange, Reduction};
 
 impl Communicator {
@@ -95,7 +95,7 @@ impl Communicator {
         outgoing: &'a (impl Data<T> + ?Sized),
         incoming: &'a mut (impl DataMut<T> + ?Sized),
     ) -> Exchange<'a> {
-        let ((len, outgoing), (room, incoming)) = (outgoing.locate(), incoming.locate_mut());
+        let ((len, outgoing), (room, incoming)) = locate_both(outgoing, incoming);
         Exchange(self.call::<T>(
             Collective::AllToAll,
             0,
@@ -116,7 +116,7 @@ impl Communicator {
         part: &'a (impl Data<T> + ?Sized),
         all: &'a mut (impl DataMut<T> + ?Sized),
     ) -> Call<'a> {
-        let ((count, part), (len, all)) = (part.locate(), all.locate_mut());
+        let ((count, part), (len, all)) = locate_both(part, all);
         self.call::<T>(
             kind,
             root,
@@ -136,7 +136,7 @@ impl Communicator {
         all: &'a (impl Data<T> + ?Sized),
         part: &'a mut (impl DataMut<T> + ?Sized),
     ) -> Call<'a> {
-        let ((len, all), (count, part)) = (all.locate(), part.locate_mut());
+        let ((len, all), (count, part)) = locate_both(all, part);
         self.call::<T>(
             kind,
             root,

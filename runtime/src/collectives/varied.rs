@@ -5,7 +5,7 @@ use fanfold_core::memory::{Buffers, Side};
 use fanfold_core::{Collective, Element, Error, ReduceOp, Result};
 
 use super::describe;
-use crate::data::apart;
+use crate::data::{apart, locate_both};
 use crate::{Communicator, Data, DataMut, Steps};
 
 /// A call with one part of its own, and perhaps a buffer of all parts.
@@ -86,7 +86,7 @@ impl Communicator {
         incoming: &'a mut (impl DataMut<T> + ?Sized),
     ) -> Steps<'a, Vec<usize>> {
         let kind = Collective::AllToAllV;
-        let ((len, outgoing), (room, incoming)) = (outgoing.locate(), incoming.locate_mut());
+        let ((len, outgoing), (room, incoming)) = locate_both(outgoing, incoming);
         let arguments = self.offsets(counts).and_then(|offsets| {
             self.expect_length("`outgoing` of all_to_all_v", len, offsets[counts.len()])?;
             Ok((offsets, apart(outgoing, incoming)?))
@@ -123,7 +123,7 @@ impl Communicator {
         output: &'a mut (impl DataMut<T> + ?Sized),
         Varied { kind, root, op, counts, all }: Varied<'a>,
     ) -> Steps<'a, ()> {
-        let ((input_len, input), (output_len, output)) = (input.locate(), output.locate_mut());
+        let ((input_len, input), (output_len, output)) = locate_both(input, output);
         let (all_len, part_len) =
             if all == Side::Input { (input_len, output_len) } else { (output_len, input_len) };
         let arguments = self.offsets(counts).and_then(|offsets| {

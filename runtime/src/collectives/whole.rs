@@ -4,7 +4,7 @@ use fanfold_actors::pipeline::{Call, Memory, Shape};
 use fanfold_core::memory::Buffers;
 use fanfold_core::{Collective, Element};
 
-use crate::data::{apart, in_place};
+use crate::data::{apart, in_place, locate_both};
 use crate::{Communicator, Data, DataMut, Exchange, Reduction};
 
 impl Communicator {
@@ -27,7 +27,7 @@ impl Communicator {
         input: &'a (impl Data<T> + ?Sized),
         output: &'a mut (impl DataMut<T> + ?Sized),
     ) -> Reduction<'a, T> {
-        let ((count, input), (room, output)) = (input.locate(), output.locate_mut());
+        let ((count, input), (room, output)) = locate_both(input, output);
         Reduction::new(self.call::<T>(
             Collective::AllReduce,
             0,
@@ -57,7 +57,7 @@ impl Communicator {
         output: &'a mut (impl DataMut<T> + ?Sized),
         root: usize,
     ) -> Reduction<'a, T> {
-        let ((count, input), (room, output)) = (input.locate(), output.locate_mut());
+        let ((count, input), (room, output)) = locate_both(input, output);
         Reduction::new(self.call::<T>(
             Collective::Reduce,
             root,
@@ -89,7 +89,7 @@ impl Communicator {
         output: &'a mut (impl DataMut<T> + ?Sized),
         root: usize,
     ) -> Exchange<'a> {
-        let ((given, input), (count, output)) = (input.locate(), output.locate_mut());
+        let ((given, input), (count, output)) = locate_both(input, output);
         Exchange(self.call::<T>(
             Collective::Broadcast,
             root,
