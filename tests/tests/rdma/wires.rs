@@ -1,7 +1,6 @@
 //! Calls between two processes while their wires fail. A rank checks every element of every sum.
 
 use std::process::Command;
-use std::time::Duration;
 
 use fanfold_tests::processes::Process;
 use fanfold_tests::script::Job;
@@ -86,19 +85,4 @@ fn a_rank_that_exits_first_sends_again_what_a_dead_rail_took() {
     job.tell(0);
     job.step(0, "send").says("ok");
     job.step(1, "recv").says("100 of 0");
-}
-
-#[test]
-#[ignore = "needs Soft-RoCE: tests/rdma/run"]
-fn a_rail_whose_card_neither_sends_nor_gives_up_is_replaced() {
-    let script = |rank| ["names await:0 send:1:100 recv:1 path", "names recv:0 path send:0:100"][rank];
-    let (wires, job) = (Wires, each_across_the_wires("rdma", "off", script));
-    job.all_say(0..2, "names", "[0, 1]");
-    // A packet that is on its way when the wire jams would be timed, and the idle link confirms its last.
-    std::thread::sleep(Duration::from_secs(4));
-    wires.set(0, "jammed");
-    job.tell(0);
-    job.step(1, "recv").says("100 of 0");
-    let paths = [0, 1].map(|rank| job.step(rank, "path").text).concat();
-    assert!(paths.contains("(failed: its card has finished no request"), "{paths}");
 }

@@ -13,6 +13,7 @@ mod pair;
 mod pairing;
 mod queue;
 mod remote;
+mod stall;
 mod survey;
 mod verbs;
 

@@ -8,6 +8,7 @@ use std::task::Waker;
 use smallvec::SmallVec;
 
 use super::alarm::Alarm;
+use super::stall::{MOST_STALLED_SECONDS, Stall};
 use super::verbs::sys::*;
 use super::verbs::{self, QueuePair, Region};
 
@@ -19,9 +20,6 @@ const MOST_UNSIGNALLED: usize = SEND_DEPTH / 4;
 pub const UNSIGNALLED_BYTES: usize = 16 << 10;
 /// Used receives are replaced so many at a time.
 pub const RECEIVE_BATCH: usize = 16;
-
-/// A card that is paused or wedged reports nothing. One that retries gives up within 7.5 s.
-const MOST_STALLED_SECONDS: u8 = 10;
 
 /// In a request's id, the upper half is its queue's, and the lower its number or this.
 const RECEIVE: u32 = u32::MAX;
@@ -95,8 +93,7 @@ pub struct Queue {
     posted: usize,
     pub finished: u64,
     pub unfinished_bytes: usize,
-    /// The value of `finished` at the last check, and the checks in a row that have found it so.
-    stalled: (u64, u8),
+    stall: Stall,
     unsignalled: usize,
     unsignalled_bytes: usize,
     /// The values that the other end has told, in order.
@@ -120,7 +117,7 @@ impl Queue {
             posted: 0,
             finished: 0,
             unfinished_bytes: 0,
-            stalled: (0, 0),
+            stall: Stall::default(),
             unsignalled: 0,
             unsignalled_bytes: 0,
             told: Vec::new(),
@@ -162,14 +159,13 @@ impl Queue {
         }
     }
 
-    /// Called once a second. It counts calls, so a process that was stopped meanwhile blames no card.
+    /// Called once a second. Fails the queue if its card has stalled.
     pub fn check_progress(&mut self) {
-        let is_stalled = self.posted > 0 && self.stalled.0 == self.finished;
-        self.stalled = (self.finished, if is_stalled { self.stalled.1 + 1 } else { 0 });
-        if self.stalled.1 > MOST_STALLED_SECONDS {
+        let seconds = self.stall.check(self.finished, self.posted > 0);
+        if seconds > MOST_STALLED_SECONDS {
             let cause = format!("its card has finished no request in {MOST_STALLED_SECONDS} s");
             self.failure.get_or_insert(Failure { cause, is_silence: true });
-        } else if is_stalled {
+        } else if seconds > 0 {
             self.await_last();
         }
     }
