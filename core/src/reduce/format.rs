@@ -177,22 +177,3 @@ fn round_through_f16<const N: usize, const DROPPED: u32, const LIMIT: u16>(
         (saturated | halves[i] >> 8 & 0x80) as u8
     })
 }
-
-/// Rounds to a float of `EXPONENT` and `MANTISSA` bits, which are the low bits of the result, after
-/// clamping the magnitude to `limit`.
-#[inline(always)]
-pub(super) fn round_to<const EXPONENT: u32, const MANTISSA: u32>(value: f32, limit: f32) -> u32 {
-    let dropped = 23 - MANTISSA;
-    let least_normal = f32::from_bits((129 - (1 << (EXPONENT - 1))) << 23);
-    let sign_bit = 1 << (EXPONENT + MANTISSA);
-
-    let magnitude = select(value.abs() < limit, value.abs(), limit);
-    let power = f32::from_bits(magnitude.to_bits() & 0x7f80_0000);
-    let exponent = select(power > least_normal, power, least_normal).to_bits();
-    // Adding a power of two whose last place is the result's makes the hardware round, denormals
-    // included, and leaves the significand in the low bits. Its leading one carries into the exponent.
-    let significand = (magnitude + f32::from_bits(exponent.wrapping_add(dropped << 23))).to_bits();
-    let rounded = significand.wrapping_add(exponent.wrapping_sub(least_normal.to_bits()) >> dropped);
-    let sign = (value.to_bits() >> (31 - EXPONENT - MANTISSA)) & sign_bit;
-    sign | (select(value.is_nan(), u32::MAX, rounded) & (sign_bit - 1))
-}

@@ -6,7 +6,6 @@ use std::hint::select_unpredictable as select;
 use bytemuck::must_cast as cast;
 
 use super::{Compiled, Isa, by_register, compile_steps};
-use crate::reduce::format::round_to;
 use crate::reduce::tile::tile;
 
 pub(super) const ALL: [&Compiled; 3] = [&AVX512, &AVX2, &SSE2];
@@ -86,7 +85,24 @@ impl Isa for Sse2 {
 
     #[inline(always)]
     fn round_f16<const N: usize>(self, partial: [f32; N]) -> [u16; N] {
-        // The first power of two out of range has the bits of infinity.
-        tile!(N, |i| round_to::<5, 10>(partial[i], 65536.0) as u16)
+        tile!(N, |i| round_to_f16(partial[i]))
     }
+}
+
+#[inline(always)]
+fn round_to_f16(value: f32) -> u16 {
+    const DROPPED: u32 = 23 - 10;
+    const LEAST_NORMAL: f32 = f32::from_bits(113 << 23);
+    // The first power of two out of range has the bits of infinity.
+    const LIMIT: f32 = 65536.0;
+
+    let magnitude = select(value.abs() < LIMIT, value.abs(), LIMIT);
+    let power = f32::from_bits(magnitude.to_bits() & 0x7f80_0000);
+    let exponent = select(power > LEAST_NORMAL, power, LEAST_NORMAL).to_bits();
+    // Adding a power of two whose last place is the result's makes the hardware round, denormals
+    // included, and leaves the significand in the low bits. Its leading one carries into the exponent.
+    let significand = (magnitude + f32::from_bits(exponent.wrapping_add(DROPPED << 23))).to_bits();
+    let rounded = significand.wrapping_add(exponent.wrapping_sub(LEAST_NORMAL.to_bits()) >> DROPPED);
+    let sign = (value.to_bits() >> 16) & 0x8000;
+    (sign | (select(value.is_nan(), u32::MAX, rounded) & 0x7fff)) as u16
 }
