@@ -25,7 +25,8 @@ QUERIES = {
     "complaints": "SELECT name, value FROM stats WHERE severity != 'info' AND value > 0",
     "slices": f"SELECT rank, track, name, ts, dur, depth FROM {PLACED}",
     "arrows": f"""SELECT a.rank AS source, a.ts AS sent, b.rank AS target, b.ts AS received
-        FROM flow JOIN {PLACED} a ON slice_out = a.id JOIN {PLACED} b ON slice_in = b.id""",
+        FROM flow JOIN {PLACED} a ON slice_out = a.id JOIN {PLACED} b ON slice_in = b.id
+        WHERE a.ts != b.ts""",
     "drops": "SELECT extract_arg(arg_set_id, 'args.count') AS n FROM slice WHERE name = 'dropped events'",
 }
 
@@ -71,14 +72,16 @@ def written(trace: bytes) -> dict[str, Rows]:
     ranks = {event["pid"]: event["args"]["name"] for event in of("M") if event["name"] == "process_name"}
     tracks = {event["tid"]: event["args"]["name"] for event in of("M") if event["name"] == "thread_name"}
     sources = {source["bind_id"]: source for source in of("X") if source.get("flow_out")}
+    ends = [(sources[end["bind_id"]], end) for end in of("X") if end.get("flow_in")]
     return {
         "complaints": Counter(),
         "slices": Counter(
             (ranks[s["pid"]], tracks[s["tid"]], s["name"], nanos(s["ts"]), nanos(s["dur"]), depth(s))
             for s in of("X")
         ),
-        "arrows": Counter(arrow(sources[end["bind_id"]], end) for end in of("X") if end.get("flow_in")),
-        "drops": Counter((note["args"]["count"],) for note in of("i")),
+        # Between two clocks an arrow can lead back in time, and Perfetto leaves those out.
+        "arrows": Counter(arrow(source, target) for source, target in ends if source["ts"] < target["ts"]),
+        "drops": Counter((note["args"]["count"],) for note in of("i") if note["name"] == "dropped events"),
     }
 
 

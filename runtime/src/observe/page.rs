@@ -10,6 +10,7 @@ use fanfold_actors::observe::{Event, Kind, Tape, gpu, now};
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
+use super::clock::Alignment;
 use super::file::SEPARATOR;
 
 /// Tids must differ between ranks, and fit 31 bits. An event that finds no row counts as dropped.
@@ -31,6 +32,8 @@ struct Layout {
     rows: u32,
     /// The present writer has been told the page's title.
     is_titled: bool,
+    /// The last one that the present writer was given a mark for.
+    marked: Alignment,
 }
 
 struct Row {
@@ -53,15 +56,15 @@ impl Page {
     /// Has the titles said again, since a new writer may have a new file.
     pub fn retitle(&self) {
         let mut layout = self.layout.lock();
-        layout.is_titled = false;
+        (layout.is_titled, layout.marked) = Default::default();
         layout.tracks.values_mut().flatten().for_each(|row| row.is_titled = false);
     }
 
-    /// Takes up to `most` events off the tape. `offset` takes its times to the trace's.
-    pub fn take(&self, most: usize, offset: u64) -> Batch {
+    /// Takes up to `most` events off the tape.
+    pub fn take(&self, most: usize, alignment: Alignment) -> Batch {
         let (events, dropped) = self.tape.take(most);
         let mut batch = Batch { json: Vec::with_capacity(events.len() * 160), dropped };
-        self.format(&mut batch, &events, offset).expect("a `Vec` takes every write");
+        self.format(&mut batch, &events, alignment).expect("a `Vec` takes every write");
         batch
     }
 
@@ -69,24 +72,31 @@ impl Page {
         &self,
         Batch { json, dropped, .. }: &mut Batch,
         events: &[Event],
-        offset: u64,
+        alignment: Alignment,
     ) -> io::Result<()> {
         let (layout, pid) = (&mut *self.layout.lock(), self.tape.number());
-        let align = |time: u64| (time.wrapping_add(offset) as i64).max(0) as u64;
         if !std::mem::replace(&mut layout.is_titled, true) {
             title(json, "process", (pid, 0), &self.title, pid)?;
         }
         for event in events {
-            let start = align(event.start);
-            let end = align(event.end).max(start + 2 * MARGIN);
+            let start = alignment.apply(event.start);
+            let end = alignment.apply(event.end).max(start + 2 * MARGIN);
             match layout.place(json, pid, event, (start, end))? {
                 Some(tid) => slice(json, (pid, tid), event, (start, end))?,
                 None => *dropped += 1,
             }
         }
+        let mut note = |name: &str, key: &str, value: u64| {
+            begin(json, 'i', (pid, 0), alignment.apply(now()))?;
+            write!(json, r#","s":"p","name":"{name}","args":{{"{key}":{value}}}}}"#)
+        };
         if *dropped > 0 {
-            begin(json, 'i', (pid, 0), align(now()))?;
-            write!(json, r#","s":"p","name":"dropped events","args":{{"count":{dropped}}}}}"#)?;
+            note("dropped events", "count", *dropped)?;
+        }
+        let holds = if alignment.offset == layout.marked.offset { layout.marked.error } else { 0 };
+        if alignment.error > holds {
+            layout.marked = alignment;
+            note("clock set", "within_ns", alignment.error)?;
         }
         Ok(())
     }

@@ -10,7 +10,7 @@ use fanfold_core::{Error, Result};
 use futures::future::{Either, select};
 use serde::{Deserialize, Serialize};
 
-use super::clock::{self, Reading};
+use super::clock::{self, Alignment, Reading};
 use super::session::{Life, Progress, Session, any_is_running};
 use super::{file, writer};
 use crate::Communicator;
@@ -23,8 +23,8 @@ pub(super) const BEQUEST: u64 = 0;
 const TICK: Duration = Duration::from_millis(100);
 /// What a tick takes, which is under a hundredth of a core. A burst waits on the tape for later ticks.
 const BATCH_EVENTS: usize = 2048;
-/// So many readings are made in a row, since the first find the writer asleep.
-const READINGS: usize = 12;
+/// The time is asked so often in a row, since the first questions find the writer asleep.
+const QUESTIONS: usize = 12;
 const READING_INTERVAL: Duration = Duration::from_secs(2);
 
 /// What a rank says to the writer.
@@ -40,8 +40,9 @@ pub(super) enum Request {
 pub(super) struct Time {
     pub trace: u64,
     pub now: u64,
-    /// The offset to use, and whether it is exact.
-    pub offset: Option<(u64, bool)>,
+    /// The one to use, once the writer has a reading of the clock.
+    pub alignment: Option<Alignment>,
+    pub is_writers_clock: bool,
 }
 
 /// The rank's own events, a batch at a time.
@@ -67,7 +68,8 @@ impl Source<'_> {
                 self.left = is_leaving.then(|| page.tape.waiting());
             }
             self.left = self.left.map(|left| left.saturating_sub(BATCH_EVENTS));
-            let batch = page.take(BATCH_EVENTS, trace.offset.load(Relaxed));
+            let alignment = *trace.alignment.lock();
+            let batch = page.take(BATCH_EVENTS, alignment);
             if batch.dropped > 0 {
                 self.dropped += batch.dropped;
                 metrics::counter!("fanfold_trace_dropped_total").increment(batch.dropped);
@@ -110,12 +112,16 @@ pub(super) async fn run(session: &Session, comm: &Communicator) {
 
 async fn send_to(source: &mut Source<'_>, comm: &Communicator, writer: usize) -> Result<()> {
     let (session, trace) = (source.session, &source.session.trace);
-    let (mut is_exact, mut read_at, mut sees_file) = (false, None::<Instant>, false);
+    let (mut has_writers_clock, mut read_at, mut sees_file) = (false, None::<Instant>, false);
     loop {
-        if !is_exact && read_at.is_none_or(|time| time.elapsed() >= READING_INTERVAL) {
-            is_exact = set_clock(session, comm, writer).await?;
-            read_at = Some(Instant::now());
-            sees_file = sees_file || file::is_here(&trace.path, trace.id.load(Relaxed));
+        if !has_writers_clock {
+            // One question makes no reading, but learns what the host's other ranks have found.
+            let is_due = read_at.is_none_or(|time| time.elapsed() >= READING_INTERVAL);
+            has_writers_clock = set_clock(session, comm, writer, if is_due { QUESTIONS } else { 1 }).await?;
+            if is_due {
+                read_at = Some(Instant::now());
+                sees_file = sees_file || file::is_here(&trace.path, trace.id.load(Relaxed));
+            }
         }
         let (json, is_last) = source.next().await;
         say(comm, writer, &Request::Events { sees_file, is_last: *is_last }).await?;
@@ -127,20 +133,20 @@ async fn send_to(source: &mut Source<'_>, comm: &Communicator, writer: usize) ->
     }
 }
 
-/// Returns whether the offset is exact, because the writer has the same clock.
-async fn set_clock(Session { trace, .. }: &Session, comm: &Communicator, writer: usize) -> Result<bool> {
+/// Returns whether the writer has the same clock, so that there is no need to ask again.
+async fn set_clock(session: &Session, comm: &Communicator, writer: usize, questions: usize) -> Result<bool> {
     let mut reading = None;
-    for _ in 0..READINGS {
+    for _ in 0..questions {
         let (question, asked) = (Request::Time { clock: clock::IDENTITY.clone(), reading }, now());
         say(comm, writer, &question).await?;
         let time: Time = hear(comm, writer).await?;
-        reading = Some(Reading::new(asked, time.now));
-        if let Some((offset, is_exact)) = time.offset {
-            trace.offset.store(offset, Relaxed);
-            trace.id.store(time.trace, Relaxed);
-            if is_exact {
-                return Ok(true);
-            }
+        reading = Some(Reading::new(asked, time.now, now()));
+        if let Some(alignment) = time.alignment {
+            *session.trace.alignment.lock() = alignment;
+            session.trace.id.store(time.trace, Relaxed);
+        }
+        if time.is_writers_clock {
+            return Ok(true);
         }
     }
     Ok(false)

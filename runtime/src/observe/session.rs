@@ -16,8 +16,9 @@ use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio::sync::watch;
 
+use super::clock::{self, Alignment};
 use super::page::Page;
-use super::{clock, file, relay};
+use super::{file, relay};
 use crate::Communicator;
 use crate::futures::block_on;
 use crate::join::Membership;
@@ -38,8 +39,8 @@ pub(super) struct Trace {
     pub path: PathBuf,
     /// Tells its file from an older one. It is 0 until this process has begun the trace or heard of it.
     pub id: AtomicU64,
-    /// What to add, wrapping, to this host's clock.
-    pub offset: AtomicU64,
+    /// That of this host's clock.
+    pub alignment: Mutex<Alignment>,
     pages: Mutex<HashMap<u32, Arc<Page>>>,
 }
 
@@ -47,7 +48,7 @@ impl Trace {
     /// Opens the file to write, and begins the trace if nobody has.
     pub fn adopt(&self) -> std::io::Result<std::fs::File> {
         if self.id.compare_exchange(0, clock::random(), Relaxed, Relaxed).is_ok() {
-            self.offset.store(HEAD_START_NANOS.wrapping_sub(now()), Relaxed);
+            *self.alignment.lock() = Alignment { offset: HEAD_START_NANOS.wrapping_sub(now()), error: 0 };
         }
         file::adopt(&self.path, self.id.load(Relaxed))
     }

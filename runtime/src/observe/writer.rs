@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::time::timeout;
 
-use super::clock::{self, Clocks};
+use super::clock::{self, Clocks, Reading};
 use super::file;
 use super::relay::{BEQUEST, Request, Source, Time};
 use super::session::{Life, PATIENCE, Progress, Session};
@@ -82,18 +82,10 @@ impl Writer<'_> {
     }
 
     async fn serve(&self, rank: usize) -> Result<()> {
-        let (comm, trace) = (self.comm, &self.session.trace);
+        let comm = self.comm;
         loop {
             match hear(comm, rank).await? {
-                Request::Time { clock, reading } => {
-                    let own = trace.offset.load(Relaxed);
-                    let now = now().wrapping_add(own);
-                    let offset = match clock == *clock::IDENTITY {
-                        true => Some((own, true)),
-                        false => reading.map(|reading| (self.clocks.lock().adopt(clock, reading), false)),
-                    };
-                    say(comm, rank, &Time { trace: trace.id.load(Relaxed), now, offset }).await?;
-                }
+                Request::Time { clock, reading } => say(comm, rank, &self.tell_time(&clock, reading)).await?,
                 Request::Events { sees_file, is_last } => {
                     self.append(&comm.recv_vec(rank).await?.data);
                     self.others.send_modify(|others| _ = others.insert(rank, sees_file));
@@ -104,6 +96,17 @@ impl Writer<'_> {
                 }
             }
         }
+    }
+
+    fn tell_time(&self, clock: &str, reading: Option<Reading>) -> Time {
+        let (trace, mut clocks) = (&self.session.trace, self.clocks.lock());
+        let (own, is_writers_clock, now) = (*trace.alignment.lock(), clock == *clock::IDENTITY, now());
+        if let Some(reading) = reading {
+            // A writer that took over is itself only aligned to the first one's clock.
+            clocks.adopt(clock, reading.widen(own.error), now);
+        }
+        let alignment = if is_writers_clock { Some(own) } else { clocks.alignment(clock) };
+        Time { trace: trace.id.load(Relaxed), now: own.apply(now), alignment, is_writers_clock }
     }
 
     /// Resolves when no rank is left, or the process is exiting and has waited enough.

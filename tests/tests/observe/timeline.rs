@@ -12,7 +12,16 @@ pub struct Slice {
     pub name: String,
     pub start: u64,
     pub end: u64,
+    /// By how much its rank says that these may be wrong.
+    pub clock_error: u64,
     pub event: Value,
+}
+
+impl Slice {
+    /// Whether it began before `time` on the clock of `other`, as far as the two clocks can tell.
+    pub fn began_before(&self, time: u64, other: &Self) -> bool {
+        self.start < time + self.clock_error + other.clock_error
+    }
 }
 
 pub struct Timeline {
@@ -37,12 +46,19 @@ impl Timeline {
             named.map(|event| (event[key].as_u64(), text(&event["args"]["name"]))).collect()
         };
         let (ranks, tracks) = (titles("process_name", "pid"), titles("thread_name", "tid"));
+        let notes = |name: &'static str, key: &'static str| {
+            let named = of("i").filter(move |note| note["name"] == name);
+            named.map(move |note| (&note["pid"], note["args"][key].as_u64().unwrap()))
+        };
+        let clock_errors: Vec<_> = notes("clock set", "within_ns").collect();
+        let clock_error = |pid| clock_errors.iter().filter(|note| *note.0 == pid).map(|note| note.1).max();
         let slice = |event: &Value| Slice {
             rank: ranks[&event["pid"].as_u64()].clone(),
             track: tracks[&event["tid"].as_u64()].clone(),
             name: text(&event["name"]),
             start: nanos(&event["ts"]),
             end: nanos(&event["ts"]) + nanos(&event["dur"]),
+            clock_error: clock_error(event["pid"].clone()).unwrap_or(0),
             event: event.clone(),
         };
         let (marks, mut slices): (Vec<_>, Vec<_>) =
@@ -64,12 +80,15 @@ impl Timeline {
         let sources: HashMap<_, _> = sources.map(|slice| (slice.event["bind_id"].as_str(), slice)).collect();
         let arrow = |end: &Slice| {
             let from = sources[&end.event["bind_id"].as_str()];
-            assert!(from.start < end.start, "an arrow leads back in time, from {from:?} to {end:?}");
+            assert!(
+                from.began_before(end.start, end),
+                "an arrow leads back in time, from {from:?} to {end:?}"
+            );
             (from.clone(), if end.name == "arrival" { around(end) } else { end }.clone())
         };
         let arrows =
             marks.iter().chain(&slices).filter(|end| end.event["flow_in"] == true).map(arrow).collect();
-        Self { slices, arrows, dropped: of("i").map(|note| note["args"]["count"].as_u64().unwrap()).sum() }
+        Self { slices, arrows, dropped: notes("dropped events", "count").map(|note| note.1).sum() }
     }
 
     /// The slices of a rank of the first world that have this name, in order.

@@ -1,11 +1,13 @@
 //! What a trace holds.
 
+use std::time::Duration;
+
 use fanfold::rpc::{Method, Router};
 use fanfold::storage::File;
 use fanfold::{Access, Communicator, Error, HostBuffer, Window};
 use fanfold_actors::observe::{Activity, Span};
 use fanfold_tests::processes::{Process, all_succeed};
-use fanfold_tests::ranks::{each, run};
+use fanfold_tests::ranks::{TIMEOUT, each, run};
 use futures::future::try_join_all;
 
 use crate::job::{Job, as_rank, is_rank};
@@ -78,14 +80,16 @@ fn clocks_that_differ_by_hours_are_aligned() {
     assert_ring(&timeline, 4);
     // No rank leaves a barrier before the last has entered it.
     let barriers = [0, 1, 2, 3].map(|rank| timeline.of(rank, "barrier"));
-    let early = |index: usize| {
-        let (starts, ends) =
-            (barriers.iter().map(|own| own[index].start), barriers.iter().map(|own| own[index].end));
-        starts.max().unwrap() as i64 - ends.min().unwrap() as i64
-    };
-    let worst = (0..50).map(early).max().unwrap();
-    println!("a rank seems to leave a barrier at most {worst} ns before the last enters");
-    assert!(worst < 10_000_000);
+    for round in (0..50).map(|round| barriers.each_ref().map(|own| own[round])) {
+        assert!(
+            round.iter().all(|one| round.iter().all(|other| one.began_before(other.end, other))),
+            "{round:?}"
+        );
+    }
+    // Rank 0's clock is the trace's. No round trip outlasts the job.
+    let errors = barriers.map(|own| Duration::from_nanos(own[0].clock_error));
+    println!("the clocks are set within {errors:?}");
+    assert!(errors[0].is_zero() && errors[1..].iter().all(|&error| !error.is_zero() && error < TIMEOUT));
 }
 
 #[test]
