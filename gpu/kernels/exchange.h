@@ -24,9 +24,7 @@ INLINE u64* packets(u32 receiver, u32 sender) {
     return workspace(receiver).packets[self().block][self().round % 2][sender];
 }
 
-INLINE u64 stage_offset(u32 sender) {
-    return WORKSPACE_BYTES + (2 * self().block + self().round % 2) * STAGE_BYTES + sender * call().tile_bytes;
-}
+INLINE u64 tile_offset(u32 sender) { return stage_offset(self().round) + sender * call().tile_bytes; }
 
 OUTLINED u32 load_bytes(const char* from, u64 len) {
     u32 word = 0;
@@ -77,7 +75,7 @@ INLINE void swap_stages(const Pass& pass, u64 start) {
         u32 peer = (rank + i) % call().world, alike = pass.input_stride == 0 ? to : to & 1u << peer;
         u64 len = piece_bytes(pass, rank, peer, start, call().tile_bytes);
         const char* piece = pass.input + peer * pass.input_stride + start;
-        copy({call().workspaces, alike, stage_offset(rank)}, piece, len, within_block());
+        copy({call().workspaces, alike, tile_offset(rank)}, piece, len, within_block());
         to &= ~alike;
     }
     barrier();
@@ -88,7 +86,7 @@ INLINE void swap_stages(const Pass& pass, u64 start) {
 INLINE char* received(const Pass& pass, u32 sender, u64 start) {
     if (call().method == PACKETS) return (char*)tiles().from[sender];
     if (sender == call().rank) return pass.input + sender * pass.input_stride + start;
-    return call().workspaces[call().rank] + stage_offset(sender);
+    return call().workspaces[call().rank] + tile_offset(sender);
 }
 
 // Runs a round on the next tiles. Returns whether the block now has a job to reduce.

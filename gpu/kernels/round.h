@@ -11,7 +11,9 @@
 constexpr u32 MAX_TEAM = 8, MAX_BLOCKS = 24, PACKET_TILE_BYTES = 4 << 10, STAGE_BYTES = 256 << 10;
 constexpr u64 COUNTERS_BYTES = 1 << 10, WORKSPACE_BYTES = 4 << 20;
 enum Method : u32 { PACKETS, STAGED, DIRECT };
-enum Cause : u64 { NONE, TIMEOUT, ABANDONED, MISMATCH, STALLED_HOST };
+enum Cause : u64 { NONE, TIMEOUT, ABANDONED, MISMATCH, STALLED_HOST, MESSAGE_ENDS };
+// Whom a header is from: any rank in a collective, or the other end of a message.
+enum Inbox : u32 { FROM_ANY, FROM_SENDER, FROM_RECEIVER };
 
 // In pinned host memory. The host writes the first two fields, and kernels the rest.
 struct Status {
@@ -57,14 +59,16 @@ struct Call {
 // A packet is a word that holds 32 bits and a flag, so that it needs no fence.
 constexpr u32 HEADER_PACKETS = 4, TILE_PACKETS = PACKET_TILE_BYTES / 4;
 
-// A rank's inboxes, by block, parity of the round and sender. It starts as zeros. If the team stages,
-// `STAGE_BYTES` for each block and parity follow at `WORKSPACE_BYTES`.
+// A rank's inboxes, by block, parity of the round and sender. It starts as zeros. A stage of
+// `STAGE_BYTES` for each block and parity follows at `WORKSPACE_BYTES`.
 struct Workspace {
     // The first three are explained in direct.h.
     alignas(128) u64 arrivals;
     alignas(128) u64 done;
     alignas(128) char* offers[2][MAX_TEAM];
-    alignas(128) u64 headers[MAX_BLOCKS][2][MAX_TEAM][HEADER_PACKETS];
+    // How many the rank has had with each peer, as the receiver and as the sender.
+    alignas(128) u64 message_rounds[2][MAX_BLOCKS][MAX_TEAM];
+    alignas(128) u64 headers[3][MAX_BLOCKS][2][MAX_TEAM][HEADER_PACKETS];
     u64 packets[MAX_BLOCKS][2][MAX_TEAM][TILE_PACKETS];
 };
 static_assert(sizeof(Workspace) <= WORKSPACE_BYTES);
@@ -74,6 +78,8 @@ struct Member {
     u64 failed;
     u32 block;  // Whose inboxes it uses.
     u32 round;
+    u32 peers;  // The set of ranks that it has its rounds with.
+    Inbox inbox, outbox;
 };
 PER_BLOCK(Member, self)
 
@@ -82,12 +88,14 @@ INLINE Workspace& workspace(u32 rank) { return *(Workspace*)call().workspaces[ra
 INLINE Counters& own() { return *call().counters; }
 INLINE bool has_failed() { return peek(&self().failed) != 0; }
 
-INLINE void join(const Call& given) {
+INLINE u64 stage_offset(u32 round) { return WORKSPACE_BYTES + (2 * self().block + round % 2) * STAGE_BYTES; }
+
+INLINE void join(const Call& given, u32 block) {
     if (thread_index() == 0) {
         const Counters* mine = given.counters;
-        self().block = given.method == DIRECT ? 0 : block_index();
-        u64 rounds = peek(&mine->rounds[self().block]), failures = peek(&mine->failures);
-        self().round = u32(rounds + 1), self().failed = failures;
+        u64 rounds = peek(&mine->rounds[block]), failures = peek(&mine->failures);
+        self().block = block, self().round = u32(rounds + 1), self().failed = failures;
+        self().peers = ~(1u << given.rank), self().inbox = self().outbox = FROM_ANY;
     }
     copy_words(&self().call, &given, sizeof(Call));
     barrier();
@@ -131,8 +139,8 @@ OUTLINED u32 await_packet(const u64* packet, u32 flag, u32 peer) {
     }
 }
 
-INLINE u64* header(u32 receiver, u32 sender) {
-    return workspace(receiver).headers[self().block][self().round % 2][sender];
+INLINE u64* header(u32 receiver, Inbox inbox, u32 sender) {
+    return workspace(receiver).headers[inbox][self().block][self().round % 2][sender];
 }
 
 INLINE u32 described(u32 packet) { return u32(call().description[packet / 2] >> packet % 2 * 32); }
@@ -140,12 +148,12 @@ INLINE u32 described(u32 packet) { return u32(call().description[packet / 2] >> 
 // Headers fall to the last threads of a block, which have the least data to move.
 #define EACH_HEADER_PACKET(i) \
     ROLLED for (u32 i = thread_count() - 1 - thread_index(); i < call().world * HEADER_PACKETS; i += thread_count()) \
-        if (i / HEADER_PACKETS != call().rank)
+        if (has(self().peers, i / HEADER_PACKETS))
 
 // If `ordered`, a peer that has checked the headers can read what this block wrote before its last barrier.
 OUTLINED void post_headers(bool ordered) {
     EACH_HEADER_PACKET(i) {
-        u64* packet = header(i / HEADER_PACKETS, call().rank) + i % HEADER_PACKETS;
+        u64* packet = header(i / HEADER_PACKETS, self().outbox, call().rank) + i % HEADER_PACKETS;
         u64 word = u64(self().round) << 32 | described(i % HEADER_PACKETS);
         ordered ? publish(SYSTEM, packet, word) : post(packet, word);
     }
@@ -154,11 +162,11 @@ OUTLINED void post_headers(bool ordered) {
 OUTLINED void check_headers(bool ordered) {
     EACH_HEADER_PACKET(i) {
         u32 peer = i / HEADER_PACKETS, mine = i % HEADER_PACKETS;
-        const u64* packets = header(call().rank, peer);
+        const u64* packets = header(call().rank, self().inbox, peer);
         auto theirs = [&](u32 packet) { return u64(await_packet(packets + packet, self().round, peer)); };
         if (theirs(mine) != described(mine)) {
             u64 tags = theirs(0) | theirs(1) << 32, count = theirs(2) | theirs(3) << 32;
-            if (!has_failed()) fail(MISMATCH, peer, tags, count);
+            if (!has_failed()) fail(self().inbox == FROM_ANY ? MISMATCH : MESSAGE_ENDS, peer, tags, count);
         }
         if (ordered) acquire(SYSTEM, packets + mine);
     }

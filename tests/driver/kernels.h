@@ -25,12 +25,17 @@ static std::vector<Span> spans_of(const Copies& copies, u64, u64) {
     return spans;
 }
 
-static std::vector<Span> spans_of(const Call& call, u64 size, u64) {
+static std::vector<Span> team_spans(const Call& call) {
     const u64* failed = &call.counters->failures;
     std::vector<Span> spans = {{u64(call.counters), sizeof(Counters), 128}, {u64(call.status), sizeof(Status), 8, failed}};
     for (u32 rank = 0; rank < call.world; rank++) {
         spans.push_back({u64(call.workspaces[rank]), sizeof(Workspace), 128, failed});
     }
+    return spans;
+}
+
+static std::vector<Span> spans_of(const Call& call, u64 size, u64) {
+    std::vector<Span> spans = team_spans(call);
     for (u32 i = 0; i < call.pass_count; i++) {
         const Pass& pass = call.passes[i];
         auto side = [&](char* start, u64 stride) {
@@ -42,6 +47,13 @@ static std::vector<Span> spans_of(const Call& call, u64 size, u64) {
         if (has_input) spans.push_back(side(pass.input, pass.input_stride));
         if (has_output) spans.push_back(side(pass.output, pass.output_stride));
     }
+    return spans;
+}
+
+static std::vector<Span> spans_of(const Messages& messages, u64, u64) {
+    std::vector<Span> spans = team_spans(messages.calls[messages.blocks[0] == 0]);
+    const Pass &sent = messages.calls[0].passes[0], &received = messages.calls[1].passes[0];
+    spans.insert(spans.end(), {{u64(sent.input), sent.piece_bytes}, {u64(received.output), received.piece_bytes}});
     return spans;
 }
 
@@ -72,6 +84,7 @@ static const auto& ALL = *new std::vector<Kernel>{
     FOR_EACH_TYPE(DESCRIBE)
     describe("copy_ranges", copy_ranges, BLOCK_THREADS),
     describe("hold_stream", hold_stream, BLOCK_THREADS),
+    describe("pass_messages", pass_messages, TEAM_THREADS),
 };
 }  // namespace kernels
 

@@ -33,7 +33,7 @@ using u64 = unsigned long long;
 enum Result { SUCCESS, RESULTS(ENUMERATE) };
 
 // Enough for each test to have its own. GPUs 2n and 2n + 1 are peers.
-constexpr int GPUS = 254;
+constexpr int GPUS = 512;
 // Few, so that small tests already outgrow the grid. Each holds one thread block.
 constexpr int MULTIPROCESSORS = 24;
 constexpr u64 TOTAL_BYTES = 1 << 30;

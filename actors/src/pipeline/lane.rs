@@ -33,6 +33,11 @@ impl Lane {
         &self.node
     }
 
+    /// Why the lane is closed, if this rank has heard that it is. It passes that on.
+    pub fn closure(&self) -> Option<Error> {
+        self.spread_closure(&mut self.node.turns())
+    }
+
     #[inline]
     pub(super) fn channel(&self, queue: Queue) -> ChannelId {
         ChannelId { lane: self.id, queue }

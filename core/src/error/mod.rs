@@ -84,6 +84,13 @@ pub enum Error {
     #[error("rank {from} sent a message of {sent}, but {wanted} was asked for: receive it again as {sent}")]
     MessageType { from: usize, sent: DataType, wanted: DataType },
 
+    /// On a stream, a message and its receive differ in length or element type.
+    #[error(
+        "rank {from} sent {} x {}, but rank {to} asked for {} x {}: on a stream both ends must pass the same",
+        .counts[0], .dtypes[0], .counts[1], .dtypes[1]
+    )]
+    MessageEnds { from: usize, to: usize, counts: [usize; 2], dtypes: [DataType; 2] },
+
     /// A value could not be serialised, or what arrived is not a value of the type asked for.
     #[error("rank {rank}'s value could not be {problem}")]
     Value { rank: usize, problem: String },

@@ -3,6 +3,7 @@
 mod copies;
 mod hold;
 mod job;
+mod message;
 mod room;
 mod status;
 mod team;
@@ -15,6 +16,7 @@ use fanfold_core::DataType;
 pub use self::copies::Copies;
 pub use self::hold::Hold;
 pub use self::job::{MAX_OPERANDS, Reduction, Source};
+pub use self::message::{Message, Messages};
 pub use self::room::WaitingBlocks;
 pub(crate) use self::room::waiting_room;
 pub use self::status::{Failure, Status};
@@ -44,21 +46,24 @@ pub enum Kernel {
     Copy,
     /// See [`Hold`].
     Hold,
+    /// See [`Messages`].
+    Message,
 }
 
 impl Kernel {
     /// In the order of [`Self::index`].
     pub(crate) fn all() -> impl Iterator<Item = Self> {
         let typed = DataType::ALL.iter().flat_map(|&dtype| [Self::Reduce(dtype), Self::Team(dtype)]);
-        [Self::Copy, Self::Hold].into_iter().chain(typed)
+        [Self::Copy, Self::Hold, Self::Message].into_iter().chain(typed)
     }
 
     pub(crate) fn index(self) -> usize {
         match self {
             Self::Copy => 0,
             Self::Hold => 1,
-            Self::Reduce(dtype) => 2 + 2 * dtype as usize,
-            Self::Team(dtype) => 3 + 2 * dtype as usize,
+            Self::Message => 2,
+            Self::Reduce(dtype) => 3 + 2 * dtype as usize,
+            Self::Team(dtype) => 4 + 2 * dtype as usize,
         }
     }
 
@@ -67,6 +72,7 @@ impl Kernel {
         let name = match self {
             Self::Copy => "copy_ranges".into(),
             Self::Hold => "hold_stream".into(),
+            Self::Message => "pass_messages".into(),
             Self::Reduce(dtype) => format!("reduce_{dtype}"),
             Self::Team(dtype) => format!("team_{dtype}"),
         };
@@ -76,7 +82,7 @@ impl Kernel {
     pub(crate) fn threads(self) -> u32 {
         match self {
             Self::Reduce(_) | Self::Copy | Self::Hold => BLOCK_THREADS,
-            Self::Team(_) => team::TEAM_THREADS,
+            Self::Team(_) | Self::Message => team::TEAM_THREADS,
         }
     }
 }
@@ -106,7 +112,7 @@ mod tests {
 
     #[test]
     fn kernels_are_listed_in_the_order_of_their_indices() {
-        assert!(Kernel::all().map(Kernel::index).eq(0..2 + 2 * DataType::ALL.len()));
+        assert!(Kernel::all().map(Kernel::index).eq(0..3 + 2 * DataType::ALL.len()));
     }
 
     #[test]

@@ -26,8 +26,9 @@ impl WaitingBlocks {
     }
 
     /// What each of `ranks` that share `available` blocks should claim. Most are left for later teams.
+    /// A send and a receive at once need two.
     pub fn fair_share(available: u32, ranks: usize) -> u32 {
-        (available / (3 * ranks as u32)).clamp(1, MAX_BLOCKS)
+        (available / (3 * ranks as u32)).clamp(2, MAX_BLOCKS)
     }
 
     /// Claims `count`, if that many are left.

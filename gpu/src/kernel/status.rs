@@ -29,6 +29,8 @@ pub enum Failure {
     Abandoned(usize),
     /// This rank made the second call, where the kernel's own made the first.
     Mismatch(usize, [Description; 2]),
+    /// This rank described its end of a message as the second, and the kernel its own as the first.
+    MessageEnds(usize, [Description; 2]),
     /// It waited too long for its own host.
     StalledHost,
 }
@@ -85,6 +87,7 @@ impl Status {
             (1, _) => Some(Failure::Timeout(peer)),
             (3, Some(calls)) => Some(Failure::Mismatch(peer, calls.into())),
             (4, _) => Some(Failure::StalledHost),
+            (5, Some(ends)) => Some(Failure::MessageEnds(peer, ends.into())),
             _ => Some(Failure::Abandoned(peer)),
         }
     }

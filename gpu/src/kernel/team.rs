@@ -13,7 +13,7 @@ pub const MAX_TEAM: usize = 8;
 /// The most thread blocks of one rank that wait. It is about as many as NCCL uses to fill NVLink.
 pub(super) const MAX_BLOCKS: u32 = 24;
 const PACKET_TILE_BYTES: u64 = 4 << 10;
-const STAGE_BYTES: u64 = 256 << 10;
+pub(super) const STAGE_BYTES: u64 = 256 << 10;
 const WORKSPACE_BYTES: u64 = 4 << 20;
 
 /// Few blocks may wait, so each is large.
@@ -30,9 +30,11 @@ const SMALLEST_TILE_BYTES: u64 = 1 << 10;
 /// Up to this much in all, sending everybody the whole input costs less than a second round does.
 const ONE_PASS_BYTES: u64 = 512 << 10;
 
-/// Who sends and receives in a collective with parts of one length.
+/// Who sends and receives in a collective.
 #[derive(Clone, Copy, Debug)]
 pub struct Flow {
+    /// The elements in a part. If parts differ in length, the call moves none and only compares descriptions.
+    pub count: usize,
     /// Whether an input has a part for each rank.
     pub scatters: bool,
     /// Whether an output has a part from each rank.
@@ -45,9 +47,10 @@ pub struct Flow {
 
 impl Flow {
     /// The flow of a call.
-    pub fn of(&Description { kind, root, .. }: &Description) -> Self {
+    pub fn of(&Description { kind, root, count, .. }: &Description) -> Self {
         use Collective::{AllGather, AllToAll, Broadcast, Gather, Reduce, ReduceScatter, Scatter};
         Self {
+            count: if kind.is_variable() { 0 } else { count as usize },
             scatters: matches!(kind, ReduceScatter | AllToAll | Scatter),
             gathers: matches!(kind, AllGather | AllToAll | Gather),
             sender: matches!(kind, Broadcast | Scatter).then_some(root as usize),
@@ -84,9 +87,10 @@ pub struct Team {
     pub timeout: Duration,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[repr(u32)]
-enum Method {
+pub(super) enum Method {
+    #[default]
     Packets,
     Staged,
     Direct,
@@ -94,19 +98,20 @@ enum Method {
 
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
-struct Pass {
-    input: u64,
-    output: u64,
-    input_stride: u64,
-    output_stride: u64,
-    piece_bytes: u64,
-    limit: u64,
-    senders: u16,
-    receivers: u16,
-    reduces: u32,
+pub(super) struct Pass {
+    pub input: u64,
+    pub output: u64,
+    pub input_stride: u64,
+    pub output_stride: u64,
+    pub piece_bytes: u64,
+    pub limit: u64,
+    pub senders: u16,
+    pub receivers: u16,
+    pub reduces: u32,
 }
 
 #[doc(hidden)]
+#[derive(Default)]
 #[repr(C)]
 pub struct Call {
     description: [u64; 2],
@@ -136,11 +141,11 @@ impl Team {
     pub const COUNTERS_BYTES: usize = 1 << 10;
 
     /// The size of each rank's workspace.
-    pub fn workspace_bytes(blocks: u32, is_direct: bool) -> usize {
-        (WORKSPACE_BYTES + if is_direct { 0 } else { 2 * u64::from(blocks) * STAGE_BYTES }) as usize
+    pub fn workspace_bytes(blocks: u32) -> usize {
+        (WORKSPACE_BYTES + 2 * u64::from(blocks) * STAGE_BYTES) as usize
     }
 
-    /// This rank's kernel for a collective with parts of one length. All ranks choose alike.
+    /// This rank's kernel for a collective. All ranks choose alike.
     pub fn call(&self, description: &Description, input: u64, output: u64) -> TeamCall {
         let (world, most_blocks) = (self.workspaces.len() as u64, u64::from(self.blocks));
         let whole = self.pass(description, input, output);
@@ -165,32 +170,41 @@ impl Team {
         }
 
         let piece_bytes = passes[0].piece_bytes;
-        let even = piece_bytes.div_ceil(most_blocks).next_multiple_of(TILE_ALIGNMENT);
-        let tile_bytes = even.clamp(SMALLEST_TILE_BYTES, STAGE_BYTES / world.next_power_of_two());
+        let tile_bytes = tile_bytes(piece_bytes, most_blocks, STAGE_BYTES / world.next_power_of_two());
         let blocks = match method {
             Method::Direct => piece_bytes.div_ceil(VECTOR_BYTES * u64::from(TEAM_THREADS)),
             _ => piece_bytes.div_ceil(tile_bytes).min(most_blocks),
         };
-        let call = Call {
+        let call = self.parameter(description, method, tile_bytes, &passes[..1 + usize::from(in_two)]);
+        TeamCall { dtype: description.dtype, blocks, call }
+    }
+
+    pub(super) fn parameter(
+        &self,
+        description: &Description,
+        method: Method,
+        tile_bytes: u64,
+        passes: &[Pass],
+    ) -> Call {
+        Call {
             description: description.to_words(),
             timeout_ns: nanoseconds(self.timeout),
             status: self.status,
             counters: self.counters,
             rank: self.rank as u32,
-            world: world as u32,
+            world: self.workspaces.len() as u32,
             op: description.op as u32,
             method,
             tile_bytes: tile_bytes as u32,
-            pass_count: 1 + u32::from(in_two),
+            pass_count: passes.len() as u32,
             workspaces: std::array::from_fn(|rank| self.workspaces.get(rank).copied().unwrap_or(0)),
-            passes,
-        };
-        TeamCall { dtype: description.dtype, blocks, call }
+            passes: [passes[0], passes[passes.len() - 1]],
+        }
     }
 
     fn pass(&self, description: &Description, input: u64, output: u64) -> Pass {
-        let (flow, piece_bytes) =
-            (Flow::of(description), description.count * description.dtype.size() as u64);
+        let flow = Flow::of(description);
+        let piece_bytes = (flow.count * description.dtype.size()) as u64;
         let ranks = |only: Option<usize>| only.map_or((1 << self.workspaces.len()) - 1, |root| 1 << root);
         let stride = |has_parts| if has_parts { piece_bytes } else { 0 };
         Pass {
@@ -205,6 +219,11 @@ impl Team {
             reduces: description.kind.reduces().into(),
         }
     }
+}
+
+/// How much of a piece each of `blocks` moves in a round, if its stage holds `most`.
+pub(super) fn tile_bytes(piece_bytes: u64, blocks: u64, most: u64) -> u64 {
+    piece_bytes.div_ceil(blocks).next_multiple_of(TILE_ALIGNMENT).clamp(SMALLEST_TILE_BYTES, most)
 }
 
 impl Launch for TeamCall {

@@ -62,7 +62,7 @@ impl Communicator {
     }
 
     #[inline(always)]
-    fn expect_length(&self, what: impl Display, passed: usize, expected: usize) -> Result<()> {
+    pub(crate) fn expect_length(&self, what: impl Display, passed: usize, expected: usize) -> Result<()> {
         if passed == expected {
             return Ok(());
         }
@@ -86,7 +86,7 @@ impl Communicator {
 }
 
 /// A hash that every rank computes alike, for what is too long for a description.
-fn digest(value: &(impl Hash + ?Sized)) -> u64 {
+pub(crate) fn digest(value: &(impl Hash + ?Sized)) -> u64 {
     FxBuildHasher.hash_one(value)
 }
 

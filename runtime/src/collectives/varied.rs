@@ -149,7 +149,7 @@ impl Communicator {
     }
 
     /// Where each part starts, and where the last one ends.
-    pub(super) fn offsets(&self, counts: &[usize]) -> Result<Vec<usize>> {
+    pub(crate) fn offsets(&self, counts: &[usize]) -> Result<Vec<usize>> {
         self.expect_length("`counts`", counts.len(), self.world_size())?;
         let ends = counts.iter().scan(0usize, |end, &count| {
             *end = end.saturating_add(count);

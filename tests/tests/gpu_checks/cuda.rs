@@ -86,6 +86,7 @@ pub fn cudarc_graphs_replay_on_new_values() {
                     // Long enough for the watcher to look at the GPU.
                     std::thread::sleep(std::time::Duration::from_millis(if rank == 0 { 150 } else { 0 }));
                     ordered.all_gather(&y.slice(..10), &mut z.slice_mut(..20)).unwrap();
+                    ordered.send_recv(&x.slice(20..), 1 - rank, &mut z.slice_mut(20..), 1 - rank).unwrap();
                     ordered.barrier().unwrap();
                 })
             });
@@ -98,9 +99,10 @@ pub fn cudarc_graphs_replay_on_new_values() {
                     ordered.iter().for_each(|ordered| ordered.barrier().unwrap());
                 }
                 let sum = sum_of_numbers(replay..replay + 2, COUNT);
-                for ([_, y, z], ordered) in slices.iter().zip(&ordered) {
+                for (rank, ([_, y, z], ordered)) in slices.iter().zip(&ordered).enumerate() {
                     assert_same(&download(y), &sum);
                     assert_same(&download(z)[..20], &sum[..10].repeat(2));
+                    assert_same(&download(z)[20..], &numbers(replay + 1 - rank, COUNT)[20..]);
                     ordered.check().unwrap();
                 }
             }

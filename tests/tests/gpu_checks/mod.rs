@@ -3,6 +3,7 @@
 pub mod arithmetic;
 pub mod buffers;
 pub mod cuda;
+pub mod messages;
 pub mod model;
 pub mod streams;
 
@@ -34,6 +35,14 @@ macro_rules! gpu_checks {
             cuda::cudarc_per_thread_streams_keep_their_order_across_threads
             cuda::cudarc_streams_must_differ_between_ranks
             cuda::cudarc_uses_device_buffers_directly
+            messages::messages_go_round_a_ring_of_streams
+            messages::messages_and_collectives_keep_out_of_each_others_way
+            messages::a_send_and_a_receive_in_one_call_do_not_wait_for_each_other
+            messages::a_pipeline_goes_on_when_its_first_stage_has_closed
+            messages::ends_of_a_message_that_disagree_are_told_so
+            messages::a_receive_ends_when_its_sender_gives_up_or_never_calls
+            messages::parts_of_any_lengths_on_a_stream_match_the_model
+            messages::ranks_that_disagree_on_parts_on_a_stream_are_told_so
             streams::every_call_on_a_stream_matches_the_model
             streams::every_type_and_operator_on_a_stream_matches_the_reference
             streams::calls_on_a_stream_of_many_rounds_match_the_model

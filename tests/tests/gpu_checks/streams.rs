@@ -54,7 +54,7 @@ pub fn placed<T>(size: usize, route: Route, join: impl AsyncFn(&Communicator, us
     together(&comms, async |comm| join(comm, gpu_of(comm.rank())).await)
 }
 
-fn ranks_within(size: usize, route: Route, timeout: Duration) -> Vec<Rank> {
+pub fn ranks_within(size: usize, route: Route, timeout: Duration) -> Vec<Rank> {
     placed(size, route, async |comm, gpu| join(&comm.with_timeout(timeout), gpu).await)
 }
 
@@ -130,7 +130,10 @@ pub fn processes_call_on_their_streams() {
         let cases = [100, 9000].map(|count| FORMS.map(|form| Case::sum(form, count))).concat();
         std::thread::scope(|scope| scope.spawn(|| check(&rank, &cases, &all_numbers(3, 27_000))).join())
             .unwrap();
+        let (x, mut y) = (rank[0].buffer(&numbers(comm.rank(), 9000)), rank[0].buffer(&[0u32; 9000]));
+        rank[0].ordered.send_recv(&x, (comm.rank() + 1) % 3, &mut y, (comm.rank() + 2) % 3).unwrap();
         rank[0].ordered.close().await.unwrap();
+        assert_same(&y.to_vec().unwrap(), &numbers((comm.rank() + 2) % 3, 9000));
         assert_eq!(rank[0].ordered.barrier(), Err(Error::Closed));
         comm.close().await.unwrap();
     });

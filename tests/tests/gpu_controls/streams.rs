@@ -70,7 +70,7 @@ fn as_many_teams_as_fit_run_in_any_order_and_give_their_room_back() {
     while teams.last().is_none_or(|team| team[0].ordered.capturable().is_ok()) {
         teams.push(together(&comms, async |comm| join(comm, gpu.0).await));
     }
-    assert!(teams.len() > 5);
+    assert!(teams.len() > 4);
     assert_fails(teams[teams.len() - 1][0].ordered.capturable(), "no room for more kernels that wait");
 
     let count = |team: usize| [1000, 50_000][team % 2];

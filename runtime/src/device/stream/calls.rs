@@ -1,6 +1,5 @@
 //! The collectives on a stream. Each checks its arguments and enqueues one call.
 
-use fanfold_actors::observe::{Activity, Span};
 use fanfold_core::Collective::{
     self, AllGather, AllReduce, AllToAll, Barrier, Broadcast, Gather, Reduce, ReduceScatter, Scatter,
 };
@@ -8,7 +7,6 @@ use fanfold_core::ReduceOp::{self, Sum};
 use fanfold_core::{Description, Element, Error, Result};
 use fanfold_gpu::kernel::Flow;
 
-use super::carrier::carry;
 use super::data::{Placed, Target};
 use super::{StreamCommunicator, StreamData, StreamDataMut};
 
@@ -161,24 +159,15 @@ impl StreamCommunicator {
         Kind(kind, op, root): Kind,
         place: impl FnOnce(&'a Target) -> Result<Ends<'a>>,
     ) -> Result<()> {
-        self.0.call(|is_captured| {
-            if is_captured {
-                self.capturable()?;
-            }
+        self.with_all(|target| {
             op.check(T::TYPE)?;
             self.0.health.comm.node().check_rank(root)?;
             let mut description = Description::new(kind, T::TYPE, 0);
             (description.op, description.root) = (op, root as u32);
-            let ends = place(&self.0.target)?;
+            let ends = place(target)?;
             let addresses = self.measure(&mut description, &ends)?;
-            let mut span = Span::begin(|| {
-                let activity = Activity::call("enqueue").on(self.0.health.comm.node()).detail(description);
-                activity.bytes(description.count as usize * size_of::<T>())
-            });
             // SAFETY: the lengths have been checked. Dropping `ends` makes whatever frees the memory wait.
-            let outcome = span.within(|| unsafe { self.0.enqueue(description, addresses, carry::<T>) });
-            span.end(outcome.as_ref().err());
-            outcome
+            unsafe { self.launch::<T>(description, addresses) }
         })
     }
 

@@ -1,7 +1,7 @@
 //! Carries the calls of ranks that are not a team through pinned host memory.
 //!
-//! The stream copies a chunk into a slot, a thread runs the collective on it, and the stream copies the
-//! result back. With two slots each way, the copies of one chunk overlap the collective on the next.
+//! The stream copies a chunk into a slot, a thread runs the call on it, and the stream copies the
+//! result back. With two slots each way, the copies of one chunk overlap the call on the next.
 //!
 //! The thread never calls the driver. A thread of the application that frees memory may keep the driver
 //! to itself until the stream has moved on, and the stream is waiting for this thread.
@@ -14,8 +14,9 @@ use bytemuck::{cast_slice, cast_slice_mut};
 use fanfold_actors::gpu::{DeviceRegion, GpuActor};
 use fanfold_core::{Collective, Description, Element, Error, Result};
 use fanfold_gpu::Stream;
-use fanfold_gpu::kernel::{Flow, Hold};
+use fanfold_gpu::kernel::{Flow, Hold, Message};
 
+use super::courier::{Courier, Expected};
 use super::health::Health;
 use crate::Communicator;
 
@@ -35,8 +36,22 @@ pub(super) struct Carrier {
     pub reason: String,
     slots: Slots,
     /// The driver's own queue bounds it.
-    calls: mpsc::Sender<(Description, Carry)>,
+    calls: mpsc::Sender<Task>,
     chunks_enqueued: AtomicU64,
+}
+
+/// A collective, or one end of a message.
+#[derive(Clone, Copy)]
+struct Task {
+    call: Description,
+    work: Work,
+}
+
+#[derive(Clone, Copy)]
+enum Work {
+    Collective(Carry),
+    Send { to: usize, expected: Option<Expected> },
+    Receive { from: usize },
 }
 
 #[derive(Clone)]
@@ -67,11 +82,15 @@ impl Slots {
     }
 
     /// Even a call with no data has one chunk.
-    fn chunks(&self, call: &Description) -> impl ExactSizeIterator<Item = Chunk> + use<> {
-        let (flow, comm, total) = (Flow::of(call), &self.health.comm, call.count as usize);
+    fn chunks(&self, Task { call, work }: &Task) -> impl ExactSizeIterator<Item = Chunk> + use<> {
+        let (flow, comm) = (Flow::of(call), &self.health.comm);
         let most_parts = if flow.scatters || flow.gathers { comm.world_size() } else { 1 };
-        let (most, parts) =
-            (self.bytes() / most_parts / call.dtype.size(), flow.parts(comm.rank(), comm.world_size()));
+        let (most, total) = (self.bytes() / most_parts / call.dtype.size(), flow.count);
+        let parts = match work {
+            Work::Collective(_) => flow.parts(comm.rank(), comm.world_size()),
+            Work::Send { .. } => [1, 0],
+            Work::Receive { .. } => [0, 1],
+        };
         (0..total.max(1)).step_by(most).map(move |first| {
             let count = most.min(total - first);
             Chunk { first, count, parts, is_full: count == most }
@@ -102,10 +121,49 @@ impl Carrier {
         ends: [u64; 2],
         carry: Carry,
     ) -> Result<()> {
-        let (slots, size, chunks) = (&self.slots, call.dtype.size(), self.slots.chunks(&call));
+        // SAFETY: the caller answers for it.
+        unsafe { self.enqueue_task(stream, Task { call, work: Work::Collective(carry) }, ends) }
+    }
+
+    /// # Safety
+    /// As for [`Rank::enqueue_messages`](super::rank::Rank::enqueue_messages), and one call at a time.
+    pub unsafe fn enqueue_messages(
+        &self,
+        stream: &Stream,
+        send: Option<Message>,
+        receive: Option<Message>,
+    ) -> Result<()> {
+        let task = |message: Message, work| Task { call: message.description(), work };
+        let receiving = |message: Message| task(message, Work::Receive { from: message.from });
+        let expected = receive.map(|message| Expected {
+            from: message.from,
+            chunks: self.slots.chunks(&receiving(message)).len(),
+        });
+        let tasks = [
+            send.map(|message| {
+                (task(message, Work::Send { to: message.to, expected }), [message.address, 0])
+            }),
+            receive.map(|message| (receiving(message), [0, message.address])),
+        ];
+        // SAFETY: the caller answers for the addresses.
+        tasks
+            .into_iter()
+            .flatten()
+            .try_for_each(|(task, ends)| unsafe { self.enqueue_task(stream, task, ends) })
+    }
+
+    /// # Safety
+    /// As for [`Self::enqueue`].
+    unsafe fn enqueue_task(
+        &self,
+        stream: &Stream,
+        task @ Task { call, .. }: Task,
+        ends: [u64; 2],
+    ) -> Result<()> {
+        let (slots, size, chunks) = (&self.slots, call.dtype.size(), self.slots.chunks(&task));
         let first = self.chunks_enqueued.fetch_add(chunks.len() as u64, Ordering::Relaxed);
         // It comes first, since the launches below may block until the stream has made room.
-        self.calls.send((call, carry)).map_err(|_| Error::Closed)?;
+        self.calls.send(task).map_err(|_| Error::Closed)?;
 
         let copy = |number: u64, chunk: Chunk, side: usize| {
             let is_whole = chunk.count as u64 == call.count;
@@ -152,12 +210,12 @@ impl Carrier {
 }
 
 impl Slots {
-    fn serve(self, calls: mpsc::Receiver<(Description, Carry)>) {
-        let (health, mut number) = (&*self.health, 0);
-        let served = calls.iter().try_for_each(|(call, carry)| {
-            self.chunks(&call).try_for_each(|chunk| {
+    fn serve(self, tasks: mpsc::Receiver<Task>) {
+        let (health, mut courier, mut number) = (&*self.health, Courier::new(&self.health), 0);
+        let served = tasks.iter().try_for_each(|task @ Task { call, work }| {
+            self.chunks(&task).try_for_each(|chunk| {
                 self.await_delivery(number)?;
-                let ([input, output], mut part) = (self.addresses(number), call);
+                let [input, output] = self.addresses(number);
                 let lens = chunk.parts.map(|parts| parts * chunk.count * call.dtype.size());
                 // SAFETY: the stream has filled the one slot and emptied the other, and touches neither
                 // again until this chunk is counted as carried.
@@ -167,10 +225,19 @@ impl Slots {
                         std::slice::from_raw_parts_mut(output as *mut u8, lens[1]),
                     )
                 };
-                part.count = chunk.count as u64;
-                carry(&health.comm, &part, input, output).map_err(|error| as_whole(error, health, call))?;
-                if chunk.first == 0 && chunk.is_full {
-                    compare(&health.comm, call)?;
+                let first = (chunk.first == 0).then_some(call);
+                match work {
+                    Work::Collective(_) if call.kind.is_variable() => compare(&health.comm, call)?,
+                    Work::Collective(carry) => {
+                        let mut part = call;
+                        part.count = chunk.count as u64;
+                        carry(&health.comm, &part, input, output)
+                            .map_err(|error| as_whole(error, &health.comm, call))?;
+                        // Calls of different lengths may start with equal chunks.
+                        first.filter(|_| chunk.is_full).map_or(Ok(()), |call| compare(&health.comm, call))?;
+                    }
+                    Work::Send { to, expected } => courier.send(to, first, input, expected)?,
+                    Work::Receive { from } => courier.receive(from, first, output)?,
                 }
                 number += 1;
                 health.check().map(|()| health.status.set_carried(number))
@@ -194,24 +261,20 @@ impl Slots {
     }
 }
 
-/// Shows this rank's whole call in a mismatch, in place of its first chunk.
-fn as_whole(mut error: Error, health: &Health, call: Description) -> Error {
+/// Shows this rank's whole call in a mismatch, in place of its first step.
+fn as_whole(mut error: Error, comm: &Communicator, call: Description) -> Error {
     if let Error::Mismatch { ranks, calls } = &mut error
-        && let Some(own) = ranks.iter().position(|&rank| rank == health.comm.rank())
+        && let Some(own) = ranks.iter().position(|&rank| rank == comm.rank())
     {
         calls[own] = call;
     }
     error
 }
 
-/// Calls of different lengths may start with equal chunks.
 fn compare(comm: &Communicator, call: Description) -> Result<()> {
-    let mut counts = vec![0; comm.world_size()];
-    comm.all_gather(&[call.count], &mut counts).wait()?;
-    let Some(other) = counts.iter().position(|&count| count != counts[0]) else { return Ok(()) };
-    let mut calls = [call; 2];
-    (calls[0].count, calls[1].count) = (counts[0], counts[other]);
-    Err(Error::Mismatch { ranks: [0, other], calls })
+    let calls = comm.all_gather_value(&call).wait().map_err(|error| as_whole(error, comm, call))?;
+    let Some(other) = calls.iter().position(|&call| call != calls[0]) else { return Ok(()) };
+    Err(Error::Mismatch { ranks: [0, other], calls: [calls[0], calls[other]] })
 }
 
 pub(super) fn carry<T: Element>(

@@ -6,6 +6,7 @@ use fanfold_core::{Error, Result};
 use fanfold_gpu::kernel::{Failure, Status};
 use tokio::sync::watch;
 
+use super::messages::disagreement;
 use crate::Communicator;
 
 /// What the caller's handles, the watcher and the carrier share.
@@ -43,10 +44,11 @@ impl Health {
         }
     }
 
-    /// Whether a new call could succeed.
-    pub fn admit(&self) -> Result<()> {
+    /// Whether a new call with these ranks could succeed.
+    pub fn admit(&self, ranks: impl IntoIterator<Item = usize>) -> Result<()> {
         self.check()?;
-        self.absences.iter().find_map(OnceLock::get).map_or(Ok(()), |cause| Err(self.fail(cause.clone())))
+        let absence = ranks.into_iter().map_while(|rank| self.absences.get(rank)).find_map(OnceLock::get);
+        absence.map_or(Ok(()), |cause| Err(self.fail(cause.clone())))
     }
 
     /// Ends the kernels' waits for a rank of the team.
@@ -83,6 +85,8 @@ impl Health {
                 Error::Mismatch { ranks: [peer, own], calls: [theirs, ours] }
             }
             Failure::Mismatch(peer, calls) => Error::Mismatch { ranks: [own, peer], calls },
+            Failure::MessageEnds(peer, ends) if ends[0].root as usize == own => disagreement(peer, ends),
+            Failure::MessageEnds(_, [wanted, sent]) => disagreement(own, [sent, wanted]),
             Failure::StalledHost => Error::Timeout { rank: own, entered: true, after: self.comm.timeout },
             // A kernel can learn of it from the peer's kernel before the hosts have spoken.
             Failure::Abandoned(rank) => {

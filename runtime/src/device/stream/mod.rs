@@ -1,4 +1,4 @@
-//! Collectives in the order of the caller's own stream.
+//! Collectives and messages in the order of the caller's own stream.
 //!
 //! Ranks of one host that all reach each other form a **team**, and a call is one kernel that waits for
 //! the others' kernels. For any other ranks a thread **carries** each call through host memory, while a
@@ -9,11 +9,15 @@
 
 mod calls;
 mod carrier;
+mod courier;
 mod data;
+mod enqueue;
 mod farewell;
 mod health;
+mod messages;
 mod rank;
 mod setup;
+mod varied;
 mod watch;
 
 use std::ffi::c_void;
@@ -32,7 +36,7 @@ use self::rank::{Rank, Route};
 use crate::wiring::on_control_thread;
 use crate::{Communicator, Gpu, Steps};
 
-/// One rank's collectives on a stream of its own. A call only enqueues, so it suits synchronous model
+/// One rank's calls on a stream of its own. A call only enqueues, so it suits synchronous model
 /// code, and it can be captured in a graph.
 ///
 /// Calls match in the order in which the streams run them. Clones share that order. The first failure

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::thread::{self, ThreadId};
 
 use fanfold_core::{Description, Error, Result};
-use fanfold_gpu::kernel::Team;
+use fanfold_gpu::kernel::{Message, Team};
 use fanfold_gpu::{Event, Stream};
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
@@ -46,11 +46,16 @@ impl Rank {
         Self { target, health, route, order: Mutex::default(), farewell: Some(farewell) }
     }
 
-    /// Runs `enqueue` in this rank's order. An error closes the communicator, since the other ranks would
-    /// match their call with this one's next. During a capture nothing has run, so it stays open.
-    pub fn call(&self, enqueue: impl FnOnce(bool) -> Result<()>) -> Result<()> {
+    /// Runs `enqueue` in this rank's order, for a call with `ranks`. An error closes the communicator,
+    /// since the others would match their call with this one's next. During a capture nothing has run, so it
+    /// stays open.
+    pub fn call(
+        &self,
+        ranks: impl IntoIterator<Item = usize>,
+        enqueue: impl FnOnce(bool) -> Result<()>,
+    ) -> Result<()> {
         let mut order = self.order.lock();
-        self.health.admit()?;
+        self.health.admit(ranks)?;
         let stream = &self.target.stream;
         if stream.is_capturing().map_err(|error| self.health.fail(error))? {
             order.was_captured |= matches!(self.route, Route::Team(_));
@@ -69,6 +74,19 @@ impl Rank {
             match &self.route {
                 Route::Team(team) => stream.launch(&team.call(&description, ends[0], ends[1])),
                 Route::Carried(carrier) => carrier.enqueue(stream, description, ends, carry),
+            }
+        }
+    }
+
+    /// # Safety
+    /// The messages' elements must be on this GPU until the stream has passed the call.
+    pub unsafe fn enqueue_messages(&self, send: Option<Message>, receive: Option<Message>) -> Result<()> {
+        let stream = &self.target.stream;
+        // SAFETY: as in `enqueue`.
+        unsafe {
+            match &self.route {
+                Route::Team(team) => stream.launch(&team.messages(send, receive)),
+                Route::Carried(carrier) => carrier.enqueue_messages(stream, send, receive),
             }
         }
     }

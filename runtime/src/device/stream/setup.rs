@@ -141,7 +141,7 @@ async fn form_team(
     }
     let sharers = |card: &Card| cards.iter().filter(|other| other.shares_gpu_with(card)).count();
     let shares = cards.iter().map(|card| WaitingBlocks::fair_share(card.waiting_room, sharers(card)));
-    let (blocks, is_direct) = (shares.min().unwrap_or(1), sharers(&own) == cards.len());
+    let (blocks, is_direct) = (shares.min().unwrap_or_default(), sharers(&own) == cards.len());
     let is_exported = cards.iter().any(|card| card.process != own.process);
     let reason = |(rank, error)| format!("of an error on rank {rank} ({error})");
 
@@ -150,7 +150,7 @@ async fn form_team(
         let problem = "it has no room for more kernels that wait: drop other stream communicators".into();
         let claim =
             WaitingBlocks::claim(actor.device(), blocks).ok_or(Error::Gpu { ordinal: own.gpu, problem })?;
-        let workspace = actor.workspace(Team::workspace_bytes(blocks, is_direct))?;
+        let workspace = actor.workspace(Team::workspace_bytes(blocks))?;
         let (counters, loan) = (actor.workspace(Team::COUNTERS_BYTES)?, workspace.lend(true));
         let offer =
             Offer { token: loan.token(), shared: is_exported.then(|| workspace.share()).transpose()? };

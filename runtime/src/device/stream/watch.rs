@@ -62,7 +62,7 @@ impl Watcher {
             let look = async {
                 let error = tokio::select! {
                     error = health.failure() => error,
-                    error = look_at_kernels(&health) => error,
+                    error = look_for_failure(&health) => error,
                     Err(error) = look_at_gpu(device) => health.fail(error),
                 };
                 tracing::debug!(rank = comm.rank(), %error, "a stream communicator is closed");
@@ -88,11 +88,12 @@ impl Watcher {
     }
 }
 
-async fn look_at_kernels(health: &Health) -> Error {
+async fn look_for_failure(health: &Health) -> Error {
     loop {
         tokio::time::sleep(LOOK_EVERY).await;
-        if let Err(error) = health.check() {
-            return error;
+        // A carried rank that is in no collective has no other way to hear of a peer's failure.
+        if let Some(cause) = health.check().err().or_else(|| health.comm.lane.closure()) {
+            return health.fail(cause);
         }
     }
 }
