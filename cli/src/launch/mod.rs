@@ -32,6 +32,7 @@ const RANK: &str = "FANFOLD_RANK";
 const WORLD_SIZE: &str = "FANFOLD_WORLD_SIZE";
 const RENDEZVOUS: &str = "FANFOLD_RENDEZVOUS";
 const SECRET: &str = "FANFOLD_SECRET";
+const SECRET_FILE: &str = "FANFOLD_SECRET_FILE";
 
 /// Whether this process should join a job, and not start one.
 ///

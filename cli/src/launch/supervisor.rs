@@ -15,7 +15,7 @@ use socket2::{Domain, Socket, Type};
 
 use super::children::{self, Exit};
 use super::system::{Signals, signal_at_death_of};
-use super::{Job, RANK, RENDEZVOUS, SECRET, WORLD_SIZE, relay};
+use super::{Job, RANK, RENDEZVOUS, SECRET, SECRET_FILE, WORLD_SIZE, relay};
 
 /// After a failure, the time that the other ranks get to report it, and then again to obey SIGTERM.
 /// They learn of a dead peer in milliseconds; the rest is for a loaded host.
@@ -77,13 +77,17 @@ impl Supervisor<'_> {
         children::adopt_orphans()?;
         signal_at_death_of(self.launcher, Signal::TERM).context("the launcher is gone")?;
         let (_reservation, address) = reserve_port().context("could not reserve a port on 127.0.0.1")?;
-        let secret = fresh_secret().context("could not make a secret")?;
+        // The user's own lets the ranks reach services outside the job.
+        let has_secret = [SECRET, SECRET_FILE].iter().any(|name| std::env::var_os(name).is_some());
+        let secret = (!has_secret).then(fresh_secret).transpose().context("could not make a secret")?;
 
         for rank in 0..job.world {
             let mut command = Command::new(&job.program);
             command.args(&job.arguments).process_group(0);
             command.env(RANK, rank.to_string()).env(WORLD_SIZE, job.world.to_string());
-            command.env(RENDEZVOUS, format!("tcp://{address}")).env(SECRET, &secret);
+            command
+                .env(RENDEZVOUS, format!("tcp://{address}"))
+                .envs(secret.iter().map(|secret| (SECRET, secret)));
             if rank > 0 {
                 command.stdin(Stdio::null());
             }

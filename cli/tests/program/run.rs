@@ -15,7 +15,9 @@ const MIB: usize = 1 << 20;
 fn ranks_share_a_world_and_a_fresh_secret() {
     let secret_of_a_job = || {
         let mut command = script(3, "echo $R $FANFOLD_WORLD_SIZE $FANFOLD_RENDEZVOUS $FANFOLD_SECRET");
-        let job = finish(command.env("FANFOLD_SECRET", "stale").env("FANFOLD_RANK", "9"));
+        let job = finish(
+            command.env_remove("FANFOLD_SECRET").env_remove("FANFOLD_SECRET_FILE").env("FANFOLD_RANK", "9"),
+        );
         assert_eq!((job.status, job.stderr.as_str()), (Some(0), ""));
         let lines = job.sorted_lines();
         let shared = lines[0].strip_prefix("[0] 0 3 tcp://127.0.0.1:").unwrap();
@@ -25,6 +27,15 @@ fn ranks_share_a_world_and_a_fresh_secret() {
     let secrets = [secret_of_a_job(), secret_of_a_job()];
     assert_eq!(secrets[0].len(), 64);
     assert_ne!(secrets[0], secrets[1]);
+}
+
+#[test]
+fn ranks_keep_a_secret_that_the_user_has_set() {
+    for (name, line) in [("FANFOLD_SECRET", "[0] mine,"), ("FANFOLD_SECRET_FILE", "[0] ,mine")] {
+        let mut command = script(1, "echo $FANFOLD_SECRET,$FANFOLD_SECRET_FILE");
+        command.env_remove("FANFOLD_SECRET").env_remove("FANFOLD_SECRET_FILE");
+        assert_eq!(finish(command.env(name, "mine")).sorted_lines(), [line]);
+    }
 }
 
 #[test]
