@@ -3,7 +3,7 @@
 mod rpc;
 mod window;
 
-use std::fmt::Display;
+use std::fmt::{self, Display};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -16,7 +16,7 @@ use crate::{DataType, Description, ReduceOp};
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// Why a call failed. The message names the rank at fault and says what to do.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]
+#[derive(Clone, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "each variant's message explains its fields")]
 pub enum Error {
@@ -234,6 +234,13 @@ pub enum Error {
     /// An actor panicked. This is a fault in Fanfold.
     #[error("the {actor} actor failed ({cause}): this is a bug in Fanfold, please report it")]
     ActorFailed { actor: String, cause: String },
+}
+
+/// The message, since that is what `unwrap` and a `main` that returns an error print.
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        Display::fmt(self, f)
+    }
 }
 
 impl Error {
