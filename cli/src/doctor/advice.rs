@@ -57,6 +57,11 @@ pub fn give(findings: &Findings) -> Vec<Advice> {
         let own = host.ranks.iter().map(|&rank| &findings.ranks[rank]);
         for process in own.chain(findings.ranks.iter().take_while(|_| !is_whole)) {
             list.on_limits(process, host, findings.ranks.len());
+            if !process.unknown_variables.is_empty() {
+                let problem =
+                    format!("Fanfold has no setting named {}", process.unknown_variables.join(" or "));
+                list.add(process.rank, problem, "check the spelling, and write the name in capitals");
+            }
         }
     }
     if is_whole {

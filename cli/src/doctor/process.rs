@@ -13,6 +13,14 @@ const VISIBLE_GPUS: [&str; 3] = ["CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", 
 /// Reports get pasted in public, so not the secret, nor the rendezvous, which may hold a password.
 const SETTINGS: [&str; 5] =
     [TRANSPORTS, "FANFOLD_ENCRYPTION", "FANFOLD_RDMA_DEVICES", "FANFOLD_LISTEN_PORT", "FANFOLD_ADVERTISE"];
+const OTHER_SETTINGS: [&str; 6] = [
+    "FANFOLD_RANK",
+    "FANFOLD_WORLD_SIZE",
+    "FANFOLD_RENDEZVOUS",
+    "FANFOLD_SECRET",
+    "FANFOLD_SECRET_FILE",
+    "FANFOLD_TRACE",
+];
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Process {
@@ -31,6 +39,14 @@ pub struct Process {
     pub open_files: Option<u64>,
     pub locked_bytes: Option<u64>,
     pub settings: BTreeMap<String, String>,
+    /// The names of variables that look like settings, and are none.
+    pub unknown_variables: Vec<String>,
+}
+
+fn is_unknown(name: &str) -> bool {
+    name.to_ascii_uppercase().starts_with("FANFOLD_")
+        && !SETTINGS.contains(&name)
+        && !OTHER_SETTINGS.contains(&name)
 }
 
 impl Process {
@@ -57,6 +73,10 @@ impl Process {
             open_files: getrlimit(Resource::Nofile).current,
             locked_bytes: getrlimit(Resource::Memlock).current,
             settings: SETTINGS.into_iter().chain(VISIBLE_GPUS).filter_map(setting).collect(),
+            unknown_variables: std::env::vars_os()
+                .filter_map(|(name, _)| name.into_string().ok())
+                .filter(|name| is_unknown(name))
+                .collect(),
         }
     }
 

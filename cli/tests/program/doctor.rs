@@ -80,12 +80,20 @@ fn a_rank_that_cannot_join_still_reports_its_host_and_no_secret() {
             ("FANFOLD_RANK", "1"),
             ("FANFOLD_WORLD_SIZE", "2"),
             ("FANFOLD_SECRET", "not to be shown"),
+            ("fanfold_secret", "not to be shown"),
         ]);
         finish(command.env("CUDA_VISIBLE_DEVICES", "\x1b[2J\nx"))
     };
     let run = lonely("--timeout 0.1 --folder /no/such/folder");
     let shown = text(&run, 1);
-    for part in ["\n  CPU ", "could not join: ", "not tried: /no/such/folder", "=\\u{1b}[2J\\nx"] {
+    for part in [
+        "\n  CPU ",
+        "could not join: ",
+        "not tried: /no/such/folder",
+        "no such folder",
+        "fanfold_secret",
+        "=\\u{1b}[2J\\nx",
+    ] {
         assert!(shown.contains(part) && !shown.contains("not to be shown"), "{part:?} in {shown}");
     }
     let findings: Value = serde_json::from_str(text(&lonely("--timeout 0.1 --json"), 1)).unwrap();
