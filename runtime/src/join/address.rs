@@ -69,6 +69,9 @@ impl FromStr for Rendezvous {
                 })
             }
             "" => Err("does not start with tcp://, file:// or redis://"),
+            _ if text.starts_with(['"', '\'']) => {
+                return Err("it is in quotation marks: take them away".into());
+            }
             _ => return Err(format!("{scheme}:// is not supported: {FORMS}")),
         };
         parsed.map_err(|problem| format!("{public:?} {problem}: {FORMS}"))

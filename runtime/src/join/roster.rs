@@ -44,8 +44,8 @@ impl Roster {
             return Ok(());
         };
         let problem = format!(
-            "{why_not_shm}, {why_not_rdma}, and rank {rank} does not allow tcp: add a transport that can \
-             connect them to FANFOLD_TRANSPORTS"
+            "{why_not_shm}, {why_not_rdma}, and rank {rank} does not allow tcp: allow a transport that can \
+             connect them, in FANFOLD_TRANSPORTS or wherever the transports were given"
         );
         Err(Error::NoTransport { rank: a.min(b), peer: a.max(b), problem })
     }

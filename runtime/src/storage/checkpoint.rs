@@ -133,7 +133,11 @@ impl Checkpoint {
     pub(super) fn position(&self, name: &str) -> Result<usize> {
         let position = self.stored.binary_search_by(|stored| stored.tensor.name().cmp(name));
         position.map_err(|_| {
-            tensor_error(&self.path, name, format_args!("is not among its {}", self.stored.len()))
+            tensor_error(
+                &self.path,
+                name,
+                format_args!("is not one of the {} that it has", self.stored.len()),
+            )
         })
     }
 

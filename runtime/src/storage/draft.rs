@@ -40,6 +40,8 @@ impl Draft {
         let begin = || {
             if target.folder == target.path {
                 make_folder(&target.folder)?;
+            } else if !target.folder.try_exists()? {
+                return Err(io::Error::other(format!("there is no folder {}", target.folder.display())));
             }
             let mut locked = Locked { target: target.clone(), _lock: lock(&target.lock())?, shards: None };
             locked.sweep()?;

@@ -29,7 +29,10 @@ pub fn probe(folder: impl AsRef<Path>, gpu: Option<&Gpu>) -> Transfer<'static, P
     Transfer::blocking("probe", move || {
         let scratch =
             tempfile::NamedTempFile::with_prefix_in(".fanfold-probe", &folder).map_err(|cause| {
-                file_error(&folder, format_args!("no file can be made there: {}", cause.kind()))
+                // The cause itself names the temporary file.
+                let why =
+                    if folder.exists() { cause.kind().to_string() } else { "there is no such folder".into() };
+                file_error(&folder, format_args!("no file can be made there: {why}"))
             })?;
         let file = File::create(scratch.path()).wait()?;
         file.write_at(&vec![0u8; TRIAL_BYTES], 0).wait()?;

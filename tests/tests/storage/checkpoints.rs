@@ -98,7 +98,7 @@ fn a_wrong_request_names_the_tensor_and_reads_nothing() {
     let (folder, model) = (folder(), [Weights::new("w", &[2, 3], 1)]);
     save_of(&model).write(&folder).wait().unwrap();
     let checkpoint = Checkpoint::open(&folder).wait().unwrap();
-    assert_fails(checkpoint.tensor("W"), &["model.safetensors", "\"W\" is not among"]);
+    assert_fails(checkpoint.tensor("W"), &["model.safetensors", "\"W\" is not one of the"]);
     assert_fails(checkpoint.load("w", &mut [0f32; 6]).wait(), &["\"w\" is U16", "f32"]);
     for (shard, words) in [
         (Shard::WHOLE, "takes 6 elements of u16, but the buffer holds 2"),

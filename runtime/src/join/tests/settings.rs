@@ -115,6 +115,7 @@ fn addresses_are_cleaned_or_refused() {
         ("", "does not start"),
         ("head:7411", "does not start"),
         ("udp://head:7411", "udp:// is not supported"),
+        ("\"tcp://head:7411\"", "in quotation marks"),
         ("tcp://head", "no port"),
         ("tcp://[::1]", "no port"),
         ("tcp://head:0", "no port from 1"),
