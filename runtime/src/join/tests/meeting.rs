@@ -62,6 +62,7 @@ async fn a_retry_after_a_failed_join_starts_afresh() {
 
 #[tokio::test]
 async fn a_duplicate_rank_fails_every_rank_even_a_late_one() {
+    discount_stalls();
     let port = Port::new();
     let late = async {
         sleep(Duration::from_millis(50)).await;
@@ -73,6 +74,7 @@ async fn a_duplicate_rank_fails_every_rank_even_a_late_one() {
 
 #[tokio::test]
 async fn a_second_rank_0_is_told_from_a_busy_port() {
+    discount_stalls();
     let port = Port::new();
     let errors_seen = errors([0, 0, 1].map(|rank| port.rank(rank, 3))).await;
     assert_eq!(errors_seen, vec![Error::DuplicateRank { rank: 0 }; 3]);
@@ -111,6 +113,7 @@ async fn no_common_transport_fails_every_rank() {
 
 #[tokio::test]
 async fn a_timeout_lists_the_missing_ranks_whoever_runs_out_of_time() {
+    discount_stalls();
     for hurried in [0, 2] {
         let port = Port::new();
         let timeout = |rank| if rank == hurried { Duration::from_secs(1) } else { Duration::MAX };
@@ -129,6 +132,7 @@ async fn an_absent_rank_0_is_named() {
 
 #[tokio::test]
 async fn a_guest_that_leaves_is_named() {
+    discount_stalls();
     let port = Port::new();
     let leave = tokio::time::timeout(Duration::from_secs(1), port.rank(2, 4).join_in(Environment::of(&[])));
     for error in tokio::join!(errors([port.rank(0, 4), port.rank(1, 4)]), leave).0 {
@@ -158,6 +162,7 @@ async fn a_host_that_leaves_is_named() {
 
 #[tokio::test]
 async fn another_version_fails_every_rank() {
+    discount_stalls();
     let port = Port::new();
     let newer = Identity { version: VERSION + 1, ..identity(2).await };
     let call = async { newer.call(&mut port.connect().await, 0).await.unwrap_err() };
@@ -182,6 +187,7 @@ async fn a_newcomer_of_another_version_does_not_fail_a_join() {
 
 #[tokio::test]
 async fn a_newcomer_refuses_a_welcome_to_a_rank_outside_the_world() {
+    discount_stalls();
     let port = Port::new();
     let listener = listen_tcp(port.address).unwrap();
     let welcome = async {

@@ -70,6 +70,25 @@ impl Port {
     }
 }
 
+/// Makes this runtime's clock tick only while its thread runs, so that a stalled machine uses up no
+/// deadline. For tests in which ranks must meet within a short one.
+fn discount_stalls() {
+    const TICK: Duration = Duration::from_millis(5);
+    let (tick, mut ticks) = tokio::sync::mpsc::channel(1);
+    tokio::time::pause();
+    // While a blocking task lasts, a paused clock does not leap to the next timer.
+    tokio::task::spawn_blocking(move || {
+        while tick.blocking_send(()).is_ok() {
+            std::thread::sleep(TICK);
+        }
+    });
+    tokio::spawn(async move {
+        while ticks.recv().await.is_some() {
+            tokio::time::advance(TICK).await;
+        }
+    });
+}
+
 async fn identity(rank: usize) -> Identity {
     let key = Key::load(None, Environment::of(&[("FANFOLD_SECRET", "the secret")]), PATIENCE).await;
     Identity::new(key.unwrap(), rank)

@@ -38,15 +38,23 @@ impl Job {
         Self { ranks: (0..world).rev().map(start).collect(), _port: port, _home: home }
     }
 
-    /// What each rank printed, from rank 0 up.
-    fn outputs(self) -> Vec<String> {
-        let output = |rank: Child| String::from_utf8(rank.wait_with_output().unwrap().stdout).unwrap();
-        self.ranks.into_iter().rev().map(output).collect()
+    /// Waits for the lowest rank that is left.
+    fn assert_next_passes(&mut self) {
+        let output = String::from_utf8(self.ranks.pop().unwrap().wait_with_output().unwrap().stdout).unwrap();
+        assert!(output.contains("ok. 1 passed"), "{output}");
     }
 
-    fn assert_passes(self) {
-        for output in self.outputs() {
-            assert!(output.contains("ok. 1 passed"), "{output}");
+    fn assert_passes(mut self) {
+        while !self.ranks.is_empty() {
+            self.assert_next_passes();
+        }
+    }
+}
+
+impl Drop for Job {
+    fn drop(&mut self) {
+        for rank in &mut self.ranks {
+            let _ = rank.kill().and_then(|()| rank.wait());
         }
     }
 }
@@ -75,11 +83,10 @@ async fn processes_connect_in_every_pair() {
 #[tokio::test]
 async fn too_few_descriptors_on_rank_0_is_an_error_that_names_the_limit() {
     if !is_rank() {
-        let output = Job::start(16, "shm").outputs().remove(0);
-        return assert!(output.contains("ok. 1 passed"), "{output}");
+        return Job::start(16, "shm").assert_next_passes();
     }
     if std::env::var("FANFOLD_RANK").unwrap() != "0" {
-        return assert!(Builder::default().timeout(Duration::from_secs(3)).join().await.is_err());
+        return assert!(Builder::default().timeout(PATIENCE * 4).join().await.is_err());
     }
     fanfold_actors::control::runtime().unwrap();
     let open = std::fs::read_dir("/proc/self/fd").unwrap().count() as u64;

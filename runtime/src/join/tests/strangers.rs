@@ -67,6 +67,7 @@ async fn callers_that_greet_and_prove_nothing_are_bounded_and_delay_no_join() {
 
 #[tokio::test]
 async fn a_timeout_mentions_a_refused_secret() {
+    discount_stalls();
     let port = Port::new();
     let errors = errors([port.rank(0, 2).timeout(Duration::from_secs(1)), port.rank(1, 2).secret("x")]).await;
     assert_says(&errors[0], "waiting for rank 1");
