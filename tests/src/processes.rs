@@ -4,7 +4,7 @@ use std::fs;
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 
-use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
+use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process, waitid};
 use tempfile::NamedTempFile;
 
 use crate::ranks::TIMEOUT;
@@ -57,9 +57,24 @@ impl Process {
     /// Stops it, and waits until it has stopped.
     pub fn stop(&self) {
         self.signal(Signal::STOP);
-        let (_, status) =
-            waitpid(Some(Pid::from_child(&self.child)), WaitOptions::UNTRACED).unwrap().unwrap();
-        assert!(status.stopped(), "{status:?}");
+        self.wait_for("a process stopped", WaitIdOptions::STOPPED);
+    }
+
+    /// Lets it go on, once it has stopped: a signal that came sooner would be lost.
+    pub fn resume(&self) {
+        self.wait_for("a process stopped", WaitIdOptions::STOPPED);
+        self.signal(Signal::CONT);
+    }
+
+    /// Kills it, and waits until the kernel has closed its sockets.
+    pub fn kill(&self) {
+        self.signal(Signal::KILL);
+        self.wait_for("a process ended", WaitIdOptions::EXITED);
+    }
+
+    fn wait_for(&self, what: &str, state: WaitIdOptions) {
+        let (pid, options) = (Pid::from_child(&self.child), WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT);
+        wait_until(what, || waitid(WaitId::Pid(pid), state | options).unwrap().is_some());
     }
 
     /// What it has printed so far.

@@ -11,7 +11,9 @@ use super::*;
 
 #[test]
 fn a_rank_killed_during_calls_is_named_on_every_survivor() {
-    for (world, script) in [(4, "names sums:1"), (4, "names sums:500000"), (20, "names sums:1")] {
+    for (world, count) in [(4, 1), (4, 500_000), (20, 1)] {
+        // A survivor that exited could be named in its turn.
+        let script = &format!("names sums:{count} await:0");
         jobs(
             world,
             |_| script,
@@ -60,10 +62,10 @@ fn a_killed_rank_is_named_though_it_left_a_forked_child() {
 fn a_killed_rank_fails_the_messages_that_need_it() {
     // Rank 9 is no neighbour of rank 2's, and has no link to it when it dies.
     let script = |rank| match rank {
-        0 => "names recv:2",
-        1 => "names recv",
+        0 => "names recv:2 await:1",
+        1 => "names recv await:1",
         2 => "names sleep:200 die",
-        3 => "names send:2:50000000",
+        3 => "names send:2:50000000 await:1",
         9 => "names await:0 recv:2",
         _ => "names await:1",
     };

@@ -68,8 +68,7 @@ fn a_newcomer_too_many_waits_and_one_that_has_left_is_not_counted() {
             job.all_say(0..2, "names", "[0, 1]");
             let quitter = job.add_newcomer(program(), "");
             thread::sleep(Duration::from_millis(500));
-            job.signal(quitter, Signal::KILL);
-            thread::sleep(Duration::from_millis(100));
+            job.processes[quitter].kill();
             let names = [(); 3].map(|()| job.add_newcomer(program(), "await:0"));
             job.all_say(0..2, "grow", "of 4");
             let joined = || names.iter().flat_map(|&name| job.outcomes(name, "join")).count();

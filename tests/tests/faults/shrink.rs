@@ -4,7 +4,6 @@ use std::thread;
 
 use fanfold::{Communicator, Error};
 use fanfold_tests::ranks::{each, in_worlds, world};
-use rustix::process::Signal;
 
 use super::*;
 
@@ -55,8 +54,7 @@ fn a_second_rank_or_the_leader_may_die_while_the_others_wait() {
         jobs(5, script, |job| {
             job.all_say([0, 2, 3], "sum", "rank 1 is gone");
             thread::sleep(Duration::from_millis(100));
-            job.signal(second, Signal::KILL);
-            thread::sleep(Duration::from_millis(100));
+            job.processes[second].kill();
             job.tell(0);
             for name in all_but(5, [1, second]) {
                 job.nth(name, "names", 1).says(&format!("[{}, 3, 4]", 2 - second));

@@ -1,19 +1,18 @@
 //! A rank that is stopped or busy is not dead: it is named at the deadline, and may be left out.
 
-use rustix::process::Signal;
-
 use super::*;
 
 const LEFT_OUT: &str = "was left out";
 
+/// In a larger world the answer has to be passed on in time, so `sim` tests that, on a virtual clock.
 #[test]
 fn a_stopped_rank_is_named_at_the_deadline_and_its_late_call_is_refused() {
     let script = |rank| if rank == 2 { "names stop sum:1" } else { "names within:1000 sum:1 await:0 sum:1" };
-    for world in [3, 12] {
+    for world in [3, 8] {
         jobs(world, script, |job| {
             let named = job.all_say(all_but(world, [2]), "sum", "rank 2 never entered the call");
             assert_soon("a deadline of 1 s", job.step(2, "stop:now").at, named);
-            job.signal(2, Signal::CONT);
+            job.processes[2].resume();
             job.step(2, "sum").says("rank 2 never entered the call");
             job.tell(0);
             all_but(world, [2]).for_each(|rank| drop(job.nth(rank, "sum", 1).says("rank 2 never entered")));
@@ -42,7 +41,7 @@ fn a_stopped_rank_is_left_out_and_told_so_when_it_resumes() {
         jobs(3, script, |job| {
             let shrunk = job.all_say(all_but(3, [stopped]), "shrink", &format!("without [{stopped}]"));
             assert_soon(&format!("without rank {stopped}, in 1 s"), job.step(stopped, "stop:now").at, shrunk);
-            job.signal(stopped, Signal::CONT);
+            job.processes[stopped].resume();
             job.step(stopped, "shrink").says(LEFT_OUT);
             job.tell(0);
             job.all_say(all_but(3, [stopped]), "sum", "ok");
@@ -58,7 +57,7 @@ fn a_stopped_rank_does_not_go_on_alone_after_the_others_have_finished() {
         |rank| if rank == 0 { "names stop shrink" } else { "names within:1000 shrink" },
         |job| {
             job.processes.drain(1..).for_each(|process| assert!(process.succeeds().contains("without [0]")));
-            job.signal(0, Signal::CONT);
+            job.processes[0].resume();
             job.step(0, "shrink").says(LEFT_OUT);
         },
     );
@@ -68,8 +67,10 @@ fn a_stopped_rank_does_not_go_on_alone_after_the_others_have_finished() {
 #[test]
 fn a_stopped_rank_does_not_take_the_ends_of_its_links_for_deaths() {
     let script = |rank| match rank {
-        2 => "names stop shrink",
-        _ => "names sleep:100 flood:2 within:1000 shrink grow:1 sleep:11000 await:0",
+        // The floods end at different times, and rank 1 must not miss the deadline.
+        0 => "names sleep:100 flood:2 recv:1 within:1000 shrink grow:1 sleep:11000 await:0",
+        1 => "names sleep:100 flood:2 send:0:1 shrink grow:1 sleep:11000 await:0",
+        _ => "names stop shrink",
     };
     let mut jobs = Vec::from_iter(transports().into_iter().map(Job::new));
     for job in &mut jobs {
@@ -79,7 +80,7 @@ fn a_stopped_rank_does_not_take_the_ends_of_its_links_for_deaths() {
     for job in jobs {
         job.all_say(0..2, "grow", "of 3");
         (0..2).for_each(|rank| drop(job.nth(rank, "sleep", 1)));
-        job.signal(2, Signal::CONT);
+        job.processes[2].resume();
         job.step(2, "shrink").says(LEFT_OUT);
     }
 }
