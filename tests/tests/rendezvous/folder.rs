@@ -78,13 +78,30 @@ fn what_went_wrong_is_named() {
         (&[(0, 4), (2, 4)], "waiting for rank 1, rank 3 in a world of 4"),
     ];
     let folders = cases.map(|_| Folder::new());
-    let start =
-        |folder: &Folder, &(rank, world)| Process::start(folder.rank(rank, world).env("TEST_TIMEOUT", "3"));
+    // Only the last case ends at a deadline, and one rank's is enough.
+    let start = |folder: &Folder, &(rank, world)| {
+        Process::start(folder.rank(rank, world).envs((rank == 2).then_some(("TEST_TIMEOUT", "3"))))
+    };
     let jobs = folders.iter().zip(cases).map(|(folder, (places, words))| {
         (places.iter().map(|place| start(folder, place)).collect::<Vec<_>>(), words)
     });
     for (ranks, words) in jobs.collect::<Vec<_>>() {
         ranks.into_iter().for_each(|rank| drop(rank.fails_saying(words)));
+    }
+}
+
+#[test]
+fn a_second_rank_0_is_named_though_the_first_has_left() {
+    let folder = Folder::new();
+    let first = folder.host(&mut folder.rank(0, 2), 1);
+    first.stop();
+    let card = || fs::read(&folder.cards()[0]).unwrap();
+    let (firsts, second) = (card(), Process::start(&mut folder.rank(0, 2)));
+    wait_until("the card was replaced", || card() != firsts);
+    second.stop();
+    for rank in [first, second] {
+        rank.resume();
+        rank.fails_saying("two processes joined as rank 0");
     }
 }
 

@@ -3,7 +3,7 @@
 use std::io;
 use std::net::Ipv4Addr;
 
-use fanfold_core::Result;
+use fanfold_core::{Error, Result};
 use futures::StreamExt;
 use futures::stream::{self, BoxStream};
 
@@ -44,7 +44,11 @@ impl<'a> Reception<'a> {
         loop {
             tokio::select! {
                 arrival = self.door.next() => return Ok(arrival),
-                Some(listener) = self.news.next() => self.door.open_tcp(listener?),
+                Some(listener) = self.news.next() => {
+                    // The card stays up, for the other rank 0 to see however late it looks.
+                    self.board.take_if(|_| matches!(listener, Err(Error::DuplicateRank { .. })));
+                    self.door.open_tcp(listener?);
+                }
             }
         }
     }
