@@ -135,8 +135,10 @@ impl<'a> Save<'a> {
         let begin = move || is_first.then(|| Draft::begin(&own_target, &own_files)).transpose();
         let draft = team.confirm(blocking(begin).await).await?;
 
-        let written = fill(&target, &files, places, &mut team).await?.map_err(|cause| naming(&path, cause));
-        let written = team.confirm(written).await;
+        let written = match fill(&target, &files, places, &mut team).await {
+            Ok(own) => team.confirm(own.map_err(|cause| naming(&path, cause))).await,
+            Err(cause) => Err(cause),
+        };
         let is_written = written.is_ok();
         let ended = match draft {
             Some(draft) => draft.end(written).await,

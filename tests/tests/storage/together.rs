@@ -109,11 +109,12 @@ fn one_ranks_mistake_is_every_ranks_error() {
             let mut save = Save::new();
             save.shard("w", &shape, Shard::even(dim, rank, 3), &[1u8; 3]);
             assert_fails(save.write_together(comm, file).await, &[words]);
+            // Rank 0 makes the drafts, and clears them up before it fails.
+            assert!(rank != 0 || names_in(folder.path()).len() == 2, "{words}");
         }
     });
     assert_eq!([whole_step(&path), whole_step(&other)], [1, 2]);
     assert_works(&comms);
-    fanfold_tests::processes::wait_until("the drafts are gone", || names_in(folder.path()).len() == 2);
 }
 
 #[test]
