@@ -145,8 +145,12 @@ fn tower_layers_fit_both_ends() {
         assert_eq!(calls.await.unwrap(), [Ok(1), Ok(2), Ok(3)]);
 
         let hurried = ServiceBuilder::new().timeout(Duration::from_millis(20)).service(client.service(ADD));
-        assert!(hurried.oneshot((1, 1)).await.unwrap_err().is::<tower::timeout::error::Elapsed>());
-        entries.recv().await.unwrap().closed().await;
+        let mut late = Box::pin(hurried.oneshot((1, 1)));
+        assert!(futures::poll!(&mut late).is_pending());
+        // The handler starts first, since a call that arrives with its cancellation never has one.
+        let mut release = entries.recv().await.unwrap();
+        assert!(late.await.unwrap_err().is::<tower::timeout::error::Elapsed>());
+        release.closed().await;
     });
 }
 
