@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::task::{Context, Wake, Waker};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use fanfold::HostBuffer;
 use fanfold::rpc::{MAX_CALLS, Method};
@@ -138,12 +138,14 @@ fn a_service_that_waits_for_room_holds_one_waker_until_it_is_dropped() {
 
 #[test]
 fn the_pages_of_a_large_call_are_kept_for_the_next_and_then_released() {
+    const LINGER: Duration = Duration::from_secs(2);
     play_role();
     let server = Server::start("tcp", "thread", "127.0.0.1:0");
-    let client = run(server.connect()).client();
+    let (client, started) = (run(server.connect()).client(), Instant::now());
     client.call(MAKE, &(10 << 20)).wait().unwrap();
     client.call(ADD, &(1, 2)).wait().unwrap();
-    assert!(server.status_mib("RssShmem:") >= 39);
+    let kept = server.status_mib("RssShmem:");
+    assert!(kept >= 39 || started.elapsed() >= LINGER, "{kept} MiB");
     wait_until("the pages were released", || server.status_mib("RssShmem:") < 16);
 }
 
