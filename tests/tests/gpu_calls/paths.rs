@@ -1,6 +1,6 @@
 //! Which path each pair takes, and what is logged about it.
 
-use std::sync::Mutex;
+use std::sync::{Mutex, OnceLock};
 
 use fanfold::Communicator;
 use fanfold_tests::driver::StandIn;
@@ -9,6 +9,9 @@ use fanfold_tests::held::{Held, junk};
 use fanfold_tests::model::{Case, FORMS, Form};
 use fanfold_tests::ranks::{together, world};
 use fanfold_tests::values::{assert_same, numbers};
+use tracing::Dispatch;
+use tracing::level_filters::LevelFilter;
+use tracing_subscriber::layer::SubscriberExt;
 
 pub fn on(gpu: StandIn) -> Memory {
     Memory::Device { gpu: gpu.0, margin: 0 }
@@ -17,6 +20,10 @@ pub fn on(gpu: StandIn) -> Memory {
 /// The fallbacks that every form and a message from rank 0 to the last log, as "LEVEL fields", sorted.
 fn fallbacks(comms: &[Communicator], memory: &[Memory]) -> Vec<String> {
     const COUNT: usize = 1_500_000;
+    // While only one subscriber exists, `tracing` turns an event off for all threads if the first to
+    // reach it is another test's, which has no subscriber.
+    static SECOND: OnceLock<Dispatch> = OnceLock::new();
+    SECOND.get_or_init(|| Dispatch::new(tracing_subscriber::registry().with(LevelFilter::OFF)));
     let (log, last) = (tempfile::NamedTempFile::new().unwrap(), comms.len() - 1);
     let subscriber = tracing_subscriber::fmt().with_writer(Mutex::new(log.reopen().unwrap()));
     let _guard = tracing::subscriber::set_default(subscriber.with_ansi(false).without_time().finish());
