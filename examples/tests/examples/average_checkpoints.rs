@@ -5,12 +5,13 @@ use std::ffi::OsString;
 use std::fs;
 use std::os::unix::fs::symlink;
 use std::process::Output;
+use std::time::{Duration, Instant};
 
 use fanfold::{F8E4M3, bf16, f16};
 use safetensors::{Dtype, SafeTensors};
 use tempfile::TempDir;
 
-use crate::{example, sorted};
+use crate::example;
 
 #[derive(Clone, Debug, PartialEq)]
 struct Tensor {
@@ -93,13 +94,16 @@ impl Folder {
     /// Asserts that all three ranks give `message`, and that no file changes.
     #[track_caller]
     fn assert_refuses(&self, arguments: &str, message: &str) {
-        let before = self.contents();
+        /// The launcher ends a rank that has not spoken this long after the first has failed.
+        const GRACE: Duration = Duration::from_secs(2);
+        let (before, started) = (self.contents(), Instant::now());
         let run = self.run(arguments);
-        let lines = sorted(str::from_utf8(&run.stderr).unwrap().lines());
-        assert_eq!((run.status.code(), lines.len()), (Some(1), 4), "{run:?}");
-        for (rank, line) in lines[..3].iter().enumerate() {
-            assert!(line.starts_with(&format!("[{rank}] error: {message}")), "{line}");
-        }
+        let least = if started.elapsed() < GRACE { 3 } else { 1 };
+        let lines = Vec::from_iter(str::from_utf8(&run.stderr).unwrap().lines());
+        let gives =
+            |rank: &usize| lines.iter().any(|line| line.starts_with(&format!("[{rank}] error: {message}")));
+        let ranks = (0..3).filter(gives).count();
+        assert!(run.status.code() == Some(1) && ranks >= least && lines.len() == ranks + 1, "{run:?}");
         assert_eq!(self.contents(), before);
     }
 }
