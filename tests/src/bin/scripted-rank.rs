@@ -104,12 +104,16 @@ impl Rank {
     }
 
     /// Joins, shrinks and closes again and again, and fails unless the process ends as it began.
+    /// Reports each hundred joins.
     fn churn(&mut self, count: usize) -> Result<String> {
         let mut rejoin = |times| {
-            for _ in 0..times {
+            for done in 1..=times {
                 self.comm = connect(false)?.shrink().wait()?;
                 sum(&self.comm, 1)?;
                 self.comm.close().wait()?;
+                if done % 100 == 0 {
+                    report("hundred", Ok(done.to_string()));
+                }
             }
             Ok::<_, Error>(())
         };

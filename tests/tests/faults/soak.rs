@@ -18,6 +18,8 @@ fn a_thousand_joins_leave_no_thread_descriptor_or_mapping_behind() {
         let (mut job, port) = (Job::new(transport), Rendezvous::reserve());
         job.rendezvous = port.address();
         job.start(2, |_| (program(), "close churn:1000"));
+        // On a busy machine, all of them take longer than one wait may.
+        (0..10).for_each(|index| drop(job.nth(0, "hundred", index)));
         (0..2).for_each(|rank| println!("{transport}: {}", job.step(rank, "churn").says("mappings").text));
     }
 }
