@@ -68,7 +68,8 @@ pub fn until(mut condition: impl FnMut() -> bool) {
 pub fn at_each_yield_point(exact: usize, mut trial: impl FnMut(usize) -> bool) {
     let (mut polls, started) = (0, Instant::now());
     while !trial(polls) {
-        assert!(started.elapsed() < TIMEOUT, "it does not finish in {polls} polls");
+        // This covers all the trials, which may run on an emulated machine.
+        assert!(started.elapsed() < 5 * TIMEOUT, "it does not finish in {polls} polls");
         polls += if polls < exact { 1 } else { polls.div_ceil(2) };
     }
 }

@@ -7,7 +7,7 @@ use std::process::Command;
 
 use fanfold::storage::{File, Route};
 use fanfold_tests::files::noise;
-use fanfold_tests::processes::Process;
+use fanfold_tests::processes::{Process, wait_until};
 use tempfile::TempDir;
 
 use crate::model::{FORMS, save_step, whole_step};
@@ -48,7 +48,9 @@ impl Disk {
     }
 
     fn restart(&self) {
-        self.run("umount root");
+        // Writes that were under way when a save failed still have its files open.
+        let unmount = || Process::start(Command::new("umount").arg(self.root())).finish().0.success();
+        wait_until("the disk was free to unmount", unmount);
         self.run("mount -o loop image root");
     }
 }
