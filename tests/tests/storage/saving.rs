@@ -174,7 +174,7 @@ fn a_mistake_is_found_before_anything_is_written() {
     }
     assert_fails(
         save_step(&folder.path().join("none/m.safetensors"), 1, 1),
-        &["none/m.safetensors", "No such"],
+        &["none/m.safetensors", "there is no folder"],
     );
     assert_fails(save_step(&folder.path().join("config.json"), 1, 1), &["an index's name must end in"]);
     assert!(names_in(folder.path()).is_empty());
