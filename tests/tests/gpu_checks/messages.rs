@@ -147,10 +147,10 @@ pub fn a_receive_ends_when_its_sender_gives_up_or_never_calls() {
             assert_fails(ranks[0].outcome(), "rank 1");
             assert_spoiled(&y);
         }
-        let ranks = ranks_within(2, route, Duration::from_millis(200));
+        let ranks = ranks_within(2, route, Duration::from_secs(1));
         let [_, mut y] = ends(&ranks[0], 10);
         ranks[0].ordered.recv(&mut y, 1).unwrap();
-        assert_fails(ranks[0].outcome(), "timed out after 200ms");
+        assert_fails(ranks[0].outcome(), "timed out after 1s");
         assert_spoiled(&y);
     }
 }
@@ -198,6 +198,19 @@ pub fn parts_of_any_lengths_on_a_stream_match_the_model() {
                 .for_each(|((_, y), expected)| assert_same(&y.to_vec().unwrap(), &expected));
         }
     }
+}
+
+pub fn a_collective_does_not_take_an_earlier_message_for_a_part() {
+    let ranks = ranks(2, Route::Network);
+    let (message, mut received) = (ranks[0].buffer(&[7u32; 4]), ranks[1].buffer(&[GUARD; 4]));
+    let mut buffers = [0, 1].map(|rank| [4, 8].map(|count| ranks[rank].buffer(&numbers(rank, count))));
+    ranks[0].ordered.send(&message, 1).unwrap();
+    for (rank, [part, all]) in ranks.iter().zip(&mut buffers) {
+        rank.ordered.all_gather_v(part, all, &[4, 4]).unwrap();
+    }
+    ranks[1].ordered.recv(&mut received, 0).and_then(|()| ranks[1].outcome()).unwrap();
+    assert_same(&received.to_vec().unwrap(), &[7; 4]);
+    assert_same(&buffers[1][1].to_vec().unwrap(), &[numbers(0, 4), numbers(1, 4)].concat());
 }
 
 pub fn ranks_that_disagree_on_parts_on_a_stream_are_told_so() {

@@ -42,6 +42,7 @@ macro_rules! gpu_checks {
             messages::ends_of_a_message_that_disagree_are_told_so
             messages::a_receive_ends_when_its_sender_gives_up_or_never_calls
             messages::parts_of_any_lengths_on_a_stream_match_the_model
+            messages::a_collective_does_not_take_an_earlier_message_for_a_part
             messages::ranks_that_disagree_on_parts_on_a_stream_are_told_so
             streams::every_call_on_a_stream_matches_the_model
             streams::every_type_and_operator_on_a_stream_matches_the_reference

@@ -18,6 +18,7 @@ use fanfold_gpu::kernel::{Flow, Hold, Message};
 
 use super::courier::{Courier, Expected};
 use super::health::Health;
+use super::messages::Sequence;
 use crate::Communicator;
 
 /// PCIe moves this in about 100 µs, beside which the launches for a chunk cost little.
@@ -50,8 +51,8 @@ struct Task {
 #[derive(Clone, Copy)]
 enum Work {
     Collective(Carry),
-    Send { to: usize, expected: Option<Expected> },
-    Receive { from: usize },
+    Send { sequence: Sequence, to: usize, expected: Option<Expected> },
+    Receive { sequence: Sequence, from: usize },
 }
 
 #[derive(Clone)]
@@ -130,18 +131,19 @@ impl Carrier {
     pub unsafe fn enqueue_messages(
         &self,
         stream: &Stream,
+        sequence: Sequence,
         send: Option<Message>,
         receive: Option<Message>,
     ) -> Result<()> {
         let task = |message: Message, work| Task { call: message.description(), work };
-        let receiving = |message: Message| task(message, Work::Receive { from: message.from });
+        let receiving = |message: Message| task(message, Work::Receive { sequence, from: message.from });
         let expected = receive.map(|message| Expected {
             from: message.from,
             chunks: self.slots.chunks(&receiving(message)).len(),
         });
         let tasks = [
             send.map(|message| {
-                (task(message, Work::Send { to: message.to, expected }), [message.address, 0])
+                (task(message, Work::Send { sequence, to: message.to, expected }), [message.address, 0])
             }),
             receive.map(|message| (receiving(message), [0, message.address])),
         ];
@@ -211,7 +213,9 @@ impl Carrier {
 
 impl Slots {
     fn serve(self, tasks: mpsc::Receiver<Task>) {
-        let (health, mut courier, mut number) = (&*self.health, Courier::new(&self.health), 0);
+        let (health, mut number) = (&*self.health, 0);
+        let mut couriers =
+            [Sequence::Messages, Sequence::Parts].map(|sequence| Courier::new(health, sequence));
         let served = tasks.iter().try_for_each(|task @ Task { call, work }| {
             self.chunks(&task).try_for_each(|chunk| {
                 self.await_delivery(number)?;
@@ -236,8 +240,12 @@ impl Slots {
                         // Calls of different lengths may start with equal chunks.
                         first.filter(|_| chunk.is_full).map_or(Ok(()), |call| compare(&health.comm, call))?;
                     }
-                    Work::Send { to, expected } => courier.send(to, first, input, expected)?,
-                    Work::Receive { from } => courier.receive(from, first, output)?,
+                    Work::Send { sequence, to, expected } => {
+                        couriers[sequence as usize].send(to, first, input, expected)?
+                    }
+                    Work::Receive { sequence, from } => {
+                        couriers[sequence as usize].receive(from, first, output)?
+                    }
                 }
                 number += 1;
                 health.check().map(|()| health.status.set_carried(number))

@@ -7,7 +7,7 @@ use std::pin::pin;
 use fanfold_core::{Description, Error, Result};
 
 use super::health::Health;
-use super::messages::disagreement;
+use super::messages::{Sequence, disagreement};
 use crate::futures::block_on;
 use crate::{Communicator, note};
 
@@ -27,8 +27,9 @@ pub(super) struct Courier<'a> {
 }
 
 impl<'a> Courier<'a> {
-    pub fn new(health: &'a Health) -> Self {
-        Self { health, comm: health.comm.with_timeout(health.comm.timeout), early: VecDeque::new() }
+    pub fn new(health: &'a Health, sequence: Sequence) -> Self {
+        let comm = health.comm.lane(sequence as u64).with_timeout(health.comm.timeout);
+        Self { health, comm, early: VecDeque::new() }
     }
 
     /// Sends a chunk, after the `description` if it is the first.

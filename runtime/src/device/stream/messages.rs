@@ -8,6 +8,13 @@ use super::{StreamCommunicator, StreamData, StreamDataMut};
 /// The other rank of a message, and the address and count of this rank's elements.
 pub(super) type End = (usize, u64, usize);
 
+/// Where a send may finish before its receive, a collective must not take it for one of its parts.
+#[derive(Clone, Copy)]
+pub(super) enum Sequence {
+    Messages,
+    Parts,
+}
+
 impl StreamCommunicator {
     /// Sends `data` to rank `to`, whose next receive from this rank must be of the same type and length.
     ///
@@ -16,7 +23,7 @@ impl StreamCommunicator {
         self.with_peers(&[to], |target| {
             let data = data.place(target)?;
             // SAFETY: dropping `data` makes whatever frees the memory wait.
-            unsafe { self.pass::<T>(Some((to, data.address, data.len)), None) }
+            unsafe { self.pass::<T>(Sequence::Messages, Some((to, data.address, data.len)), None) }
         })
     }
 
@@ -25,7 +32,7 @@ impl StreamCommunicator {
         self.with_peers(&[from], |target| {
             let data = data.place_mut(target)?;
             // SAFETY: dropping `data` makes whatever frees the memory wait.
-            unsafe { self.pass::<T>(None, Some((from, data.address, data.len))) }
+            unsafe { self.pass::<T>(Sequence::Messages, None, Some((from, data.address, data.len))) }
         })
     }
 
@@ -42,7 +49,7 @@ impl StreamCommunicator {
             let (outgoing, incoming) = (outgoing.place(target)?, incoming.place_mut(target)?);
             let ends = [(to, outgoing.address, outgoing.len), (from, incoming.address, incoming.len)];
             // SAFETY: dropping the two makes whatever frees their memory wait.
-            unsafe { self.pass::<T>(Some(ends[0]), Some(ends[1])) }
+            unsafe { self.pass::<T>(Sequence::Messages, Some(ends[0]), Some(ends[1])) }
         })
     }
 
@@ -50,7 +57,12 @@ impl StreamCommunicator {
     ///
     /// # Safety
     /// The elements must be on this GPU until the stream has passed the call.
-    pub(super) unsafe fn pass<T: Element>(&self, send: Option<End>, receive: Option<End>) -> Result<()> {
+    pub(super) unsafe fn pass<T: Element>(
+        &self,
+        sequence: Sequence,
+        send: Option<End>,
+        receive: Option<End>,
+    ) -> Result<()> {
         let (rank, dtype) = (self.rank(), T::TYPE);
         let send = send.map(|(to, address, count)| Message { from: rank, to, dtype, count, address });
         let receive = receive.map(|(from, address, count)| Message { from, to: rank, dtype, count, address });
@@ -71,7 +83,9 @@ impl StreamCommunicator {
         let count = [send, receive].iter().flatten().map(|message| message.count).sum::<usize>();
         let detail = format_args!("message from rank {from} to rank {to}");
         // SAFETY: the caller answers for the elements.
-        self.traced(detail, count * size_of::<T>(), || unsafe { self.0.enqueue_messages(send, receive) })
+        self.traced(detail, count * size_of::<T>(), || unsafe {
+            self.0.enqueue_messages(sequence, send, receive)
+        })
     }
 }
 

@@ -41,7 +41,7 @@ use crate::{Communicator, Gpu, Steps};
 ///
 /// Calls match in the order in which the streams run them. Clones share that order. The first failure
 /// closes it on every rank: later calls return the error, and unfinished ones and graphs fill their
-/// outputs with one bits, which are NaN in a float.
+/// outputs with one bits, which are NaN in a float. Only a message between two other ranks may go on.
 ///
 /// Dropping the last clone lets the calls already enqueued finish. During a capture, it takes effect once
 /// that has ended. A raw or per-thread stream cannot be followed that far: then the communicator's memory
@@ -181,8 +181,8 @@ impl StreamCommunicator {
         })
     }
 
-    /// Fails the unfinished calls and all later ones, on every rank, and so frees the stream. Any thread
-    /// may call it.
+    /// Fails the unfinished calls and all later ones, on every rank, and so frees the stream. Messages
+    /// between other ranks may go on. Any thread may call it.
     pub fn abort(&self) {
         self.0.health.fail(Error::Closed);
         match self.0.route {

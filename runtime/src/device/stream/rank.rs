@@ -13,6 +13,7 @@ use super::carrier::{Carrier, Carry};
 use super::data::Target;
 use super::farewell::{Farewell, Remains};
 use super::health::Health;
+use super::messages::Sequence;
 
 pub(super) struct Rank {
     pub target: Target,
@@ -80,13 +81,18 @@ impl Rank {
 
     /// # Safety
     /// The messages' elements must be on this GPU until the stream has passed the call.
-    pub unsafe fn enqueue_messages(&self, send: Option<Message>, receive: Option<Message>) -> Result<()> {
+    pub unsafe fn enqueue_messages(
+        &self,
+        sequence: Sequence,
+        send: Option<Message>,
+        receive: Option<Message>,
+    ) -> Result<()> {
         let stream = &self.target.stream;
         // SAFETY: as in `enqueue`.
         unsafe {
             match &self.route {
                 Route::Team(team) => stream.launch(&team.messages(send, receive)),
-                Route::Carried(carrier) => carrier.enqueue_messages(stream, send, receive),
+                Route::Carried(carrier) => carrier.enqueue_messages(stream, sequence, send, receive),
             }
         }
     }

@@ -5,6 +5,7 @@ use fanfold_core::Collective::{self, AllGatherV, AllToAllV, GatherV, Reduce, Red
 use fanfold_core::{Description, Element, ReduceOp, Result};
 
 use super::data::Placed;
+use super::messages::Sequence;
 use super::{StreamCommunicator, StreamData, StreamDataMut};
 use crate::collectives::digest;
 
@@ -94,6 +95,8 @@ impl StreamCommunicator {
             let (outgoing, incoming) = (outgoing.place(target)?, incoming.place_mut(target)?);
             let sent = self.divide::<T>("`outgoing` of all_to_all_v", &outgoing, sent)?;
             let received = self.divide::<T>("`incoming` of all_to_all_v", &incoming, received)?;
+            let own = self.rank();
+            self.0.health.comm.expect_length("its own count in `received`", received[own].1, sent[own].1)?;
             // SAFETY: the first call touches no memory. For the second, as in `all_gather_v`.
             unsafe {
                 self.launch::<T>(Description::new(AllToAllV, T::TYPE, 0), [0; 2])?;
@@ -147,7 +150,7 @@ impl StreamCommunicator {
         (0..world).try_for_each(|distance| {
             let (to, from) = ((rank + distance) % world, (rank + world - distance) % world);
             // SAFETY: the caller answers for the parts.
-            unsafe { self.pass::<T>(end(to, sent(to)), end(from, received(from))) }
+            unsafe { self.pass::<T>(Sequence::Parts, end(to, sent(to)), end(from, received(from))) }
         })
     }
 }
