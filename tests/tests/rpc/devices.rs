@@ -7,14 +7,14 @@ use fanfold_tests::driver;
 use fanfold_tests::ranks::run;
 
 use crate::service::*;
-use crate::stage::{LINKS, client_of};
+use crate::stage::{client_of, links};
 
 #[test]
 fn device_buffers_land_on_the_receivers_gpu_or_on_its_host() {
     const ON_DEVICE: Method<DeviceBuffer<u32>, DeviceBuffer<u32>> = Method::new("on device");
     driver::load();
     let [near, far] = [0, 1].map(|ordinal| Gpu::open(ordinal).unwrap());
-    for link in LINKS {
+    for link in links() {
         run(async {
             let router = router().gpu(&far).route(ON_DEVICE, async |values, _| {
                 assert_eq!(values.gpu().ordinal(), 1);

@@ -10,11 +10,11 @@ use tokio::io::AsyncWriteExt;
 use tokio::net::TcpStream;
 
 use crate::service::{ADD, router};
-use crate::stage::{LINKS, Server, play_role, settings};
+use crate::stage::{Server, links, play_role, settings};
 
 #[test]
 fn both_ends_send_serve_and_see_the_other_go() {
-    for link in LINKS {
+    for link in links() {
         run(async {
             let endpoint = settings(link).bind("127.0.0.1:0").await.unwrap();
             let (near, far) =
@@ -42,7 +42,7 @@ fn both_ends_send_serve_and_see_the_other_go() {
 #[test]
 fn a_service_starts_late_dies_and_restarts_at_its_address() {
     play_role();
-    for link in LINKS {
+    for link in links() {
         let port = Rendezvous::reserve();
         assert_fails(settings(link).dial(port.address()).wait(), "could not connect to 127.0.0.1");
         for _ in 0..2 {

@@ -5,7 +5,7 @@ use std::time::Duration;
 use fanfold::rpc::{Client, Router};
 use fanfold::{Builder, Encryption, Peer};
 use fanfold_tests::processes::{Process, SECRET, wait_until};
-use fanfold_tests::ranks::{TIMEOUT, run};
+use fanfold_tests::ranks::{TIMEOUT, network, run, transports};
 use fanfold_tests::rerun::this_test;
 
 use crate::service::{self, RUNNING};
@@ -13,14 +13,15 @@ use crate::service::{self, RUNNING};
 const ROLE: &str = "FANFOLD_TEST_ROLE";
 const READY: &str = "ready: ";
 
-pub const LINKS: [&str; 3] = ["shm", "tcp", "tls"];
-/// Each link, and each way to run a server.
-const CASES: [(&str, &str); 4] = [("shm", "threads"), ("shm", "wait"), ("tcp", "thread"), ("tls", "threads")];
+/// Each transport, and then the network's with encryption.
+pub fn links() -> Vec<&'static str> {
+    [transports(), vec!["tls"]].concat()
+}
 
 pub fn settings(link: &str) -> Builder {
     let builder = Builder::default().secret(SECRET).timeout(TIMEOUT);
     match link {
-        "tls" => builder.transports("tcp").encryption(Encryption::Always),
+        "tls" => builder.transports(network()).encryption(Encryption::Always),
         _ => builder.transports(link),
     }
 }
@@ -98,10 +99,11 @@ impl Server {
     }
 }
 
-/// Runs `test` with a client of a fresh server, in each of the cases.
+/// Runs `test` with a client of a fresh server, on each link and in each way to run one.
 pub fn with_servers(test: impl AsyncFn(Client, &Server)) {
     play_role();
-    for (link, manner) in CASES {
+    let near = transports()[0];
+    for (link, manner) in [(near, "threads"), (near, "wait"), (network(), "thread"), ("tls", "threads")] {
         println!("{link}, {manner}");
         let server = Server::start(link, manner, "127.0.0.1:0");
         run(async { test(server.connect().await.client(), &server).await });
