@@ -44,8 +44,8 @@ fn buffers_that_peers_have_yet_to_map_are_reached() {
 }
 
 /// Each rank exits the moment its call resolves. For a root, that is before the data has been read.
-fn last_call(count: usize, is_broadcast: bool) {
-    in_processes([2, 3, 3, 9], async |comm| {
+fn last_call(worlds: &[usize], count: usize, is_broadcast: bool) {
+    in_processes(worlds.iter().copied(), async |comm| {
         let mut x = HostBuffer::from_slice(&numbers(comm.rank(), count)).unwrap();
         match is_broadcast {
             true => comm.broadcast(&mut x, 0).await.unwrap(),
@@ -59,17 +59,22 @@ fn last_call(count: usize, is_broadcast: bool) {
 
 #[test]
 fn a_small_last_call_succeeds_though_peers_exit_without_closing() {
-    last_call(1, false);
+    last_call(&[2, 3, 3, 9], 1, false);
 }
 
 #[test]
 fn a_large_last_call_succeeds_though_peers_exit_without_closing() {
-    last_call(700_000, false);
+    last_call(&[2, 3, 3, 9], 700_000, false);
 }
 
 #[test]
 fn a_last_broadcast_succeeds_though_its_root_exits_without_closing() {
-    last_call(1_500_000, true);
+    last_call(&[2, 3, 3], 1_500_000, true);
+}
+
+#[test]
+fn a_long_chain_finishes_its_last_broadcast_though_each_rank_exits_at_once() {
+    last_call(&[9], 1_500_000, true);
 }
 
 #[test]
