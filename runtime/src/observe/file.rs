@@ -51,10 +51,8 @@ pub fn append(file: &File, events: &[u8]) -> io::Result<()> {
     // A job that has grown has two writers for a while. Where there are no locks, that is the only risk.
     let _ = file.lock();
     let outcome = end_of_events(file).and_then(|end| {
-        let write = |bytes: &[u8]| {
-            file.write_all_at(bytes, end)?;
-            file.write_all_at(TRAILER.as_bytes(), end + bytes.len() as u64)
-        };
+        // In one piece, so that a kill seldom comes between the events and the trailer.
+        let write = |bytes: &[u8]| file.write_all_at(&[bytes, TRAILER.as_bytes()].concat(), end);
         if end < MOST_BYTES {
             let undo = |_: &_| drop(file.set_len(end).and_then(|()| write(&[])));
             let is_last = end + events.len() as u64 >= MOST_BYTES;

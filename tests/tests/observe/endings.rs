@@ -104,6 +104,9 @@ fn a_job_that_is_killed_leaves_what_it_had_done() {
         let job = Job::on_many_hosts(2);
         let ranks = job.start::<2>();
         job.await_text(0, BARRIER, 2);
+        // A kill can cut a write short, and the lock keeps it out of one.
+        let file = std::fs::File::open(job.path(0)).unwrap();
+        file.lock().unwrap();
         drop(ranks);
         assert_eq!(job.timeline(0).counts("barrier"), [1; 2]);
     }
