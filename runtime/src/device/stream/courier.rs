@@ -75,8 +75,12 @@ impl<'a> Courier<'a> {
                 }
             }
             let len = match early.pop_front() {
-                Some(bytes) if bytes.len() == chunk.len() => return Ok(chunk.copy_from_slice(&bytes)),
-                Some(bytes) => bytes.len(),
+                Some(bytes) => {
+                    if let Some(place) = chunk.get_mut(..bytes.len()) {
+                        place.copy_from_slice(&bytes);
+                    }
+                    bytes.len()
+                }
                 None => comm.recv(chunk, from).await?,
             };
             let problem = || format!("read: a chunk has {len} bytes where {} were announced", chunk.len());
