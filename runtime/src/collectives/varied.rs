@@ -126,12 +126,9 @@ impl Communicator {
         let ((input_len, input), (output_len, output)) = locate_both(input, output);
         let (all_len, part_len) =
             if all == Side::Input { (input_len, output_len) } else { (output_len, input_len) };
-        let arguments = self.offsets(counts).and_then(|offsets| {
-            self.node().check_rank(root).and(op.check(T::TYPE))?;
-            self.expect_length(format_args!("`part` of {}", kind.name()), part_len, counts[self.rank()])?;
-            self.expect_all(kind, root, all_len, offsets[counts.len()])?;
-            Ok((offsets, apart(input, output)?))
-        });
+        let arguments = self
+            .check_parts::<T>((kind, op, root), counts, part_len, all_len)
+            .and_then(|offsets| Ok((offsets, apart(input, output)?)));
         let (offsets, memory) = match arguments {
             Ok(arguments) => arguments,
             Err(cause) => return self.refused(cause),
@@ -146,6 +143,21 @@ impl Communicator {
             let call = self.step::<T>(place, (description, kind), shape, memory);
             call.await.map_err(|cause| self.with_counts(cause, counts))
         })
+    }
+
+    /// Checks a call that has one part of its own and a buffer of all parts, and returns their offsets.
+    pub(crate) fn check_parts<T: Element>(
+        &self,
+        (kind, op, root): (Collective, ReduceOp, usize),
+        counts: &[usize],
+        part_len: usize,
+        all_len: usize,
+    ) -> Result<Vec<usize>> {
+        let offsets = self.offsets(counts)?;
+        self.node().check_rank(root).and(op.check(T::TYPE))?;
+        self.expect_length(format_args!("`part` of {}", kind.name()), part_len, counts[self.rank()])?;
+        self.expect_all(kind, root, all_len, offsets[counts.len()])?;
+        Ok(offsets)
     }
 
     /// Where each part starts, and where the last one ends.

@@ -114,14 +114,9 @@ impl StreamCommunicator {
         all: &Placed<'_>,
         counts: &[usize],
     ) -> Result<Vec<Part>> {
-        let (comm, name) = (&self.0.health.comm, kind.name());
-        comm.node().check_rank(root).and(op.check(T::TYPE))?;
-        comm.expect_length("`counts`", counts.len(), self.world_size())?;
-        comm.expect_length(format_args!("`part` of {name}"), part.len, counts[self.rank()])?;
-        let parts = match kind.is_rooted() && self.rank() != root {
-            true => Vec::new(),
-            false => self.divide::<T>(&format!("`all` of {name}"), all, counts)?,
-        };
+        let offsets = self.0.health.comm.check_parts::<T>((kind, op, root), counts, part.len, all.len)?;
+        let has_all = !kind.is_rooted() || self.rank() == root;
+        let parts = if has_all { parts_at::<T>(all, &offsets) } else { Vec::new() };
         let mut call = Description::new(kind, T::TYPE, 0);
         (call.op, call.root, call.count) = (op, root as u32, digest(counts));
         // SAFETY: it touches no memory.
@@ -132,8 +127,7 @@ impl StreamCommunicator {
         let comm = &self.0.health.comm;
         let offsets = comm.offsets(counts)?;
         comm.expect_length(what, all.len, offsets[counts.len()])?;
-        let addresses = offsets.iter().map(|offset| all.address + (offset * size_of::<T>()) as u64);
-        Ok(addresses.zip(counts.iter().copied()).collect())
+        Ok(parts_at::<T>(all, &offsets))
     }
 
     /// Passes the parts that go to each rank and come from each. All ranks go round the world in step.
@@ -153,4 +147,12 @@ impl StreamCommunicator {
             unsafe { self.pass::<T>(Sequence::Parts, end(to, sent(to)), end(from, received(from))) }
         })
     }
+}
+
+/// `offsets` must end at the length of `all`.
+fn parts_at<T>(all: &Placed<'_>, offsets: &[usize]) -> Vec<Part> {
+    offsets
+        .windows(2)
+        .map(|ends| (all.address + (ends[0] * size_of::<T>()) as u64, ends[1] - ends[0]))
+        .collect()
 }
